@@ -1,0 +1,1 @@
+"""Partita's internals. The public Python surface is the `partita` module."""

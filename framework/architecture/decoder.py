@@ -1,0 +1,69 @@
+"""A decoder: an embedding, a stack of residual blocks, and a head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from framework.architecture.attention import Attention, LatentAttention
+from framework.architecture.feed_forward import Mlp, Moe
+from framework.architecture.tensors import Norm, Projection, Shard, Weight
+
+
+@dataclass(frozen=True)
+class Block:
+    """residual += gain * output_norm(branch(norm(residual)))"""
+
+    norm: Norm
+    branch: Attention | LatentAttention | Mlp | Moe
+    output_norm: Norm | None = None
+    gain: float = 1.0
+
+    def weights(self) -> Iterator[Weight]:
+        yield from filter(None, (self.norm, self.output_norm))
+        yield from self.branch.weights()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocabulary: int
+    hidden: int
+    blocks: tuple[Block, ...]  # two for each of the checkpoint's layers
+    final_norm: Norm
+    tied_head: bool
+    embedding_gain: float = 1.0
+    logit_gain: float = 1.0
+    logit_soft_cap: float | None = None
+    unused: tuple[str, ...] = ()  # regular expressions for tensors that are harmless to skip
+    renames: tuple[tuple[str, str], ...] = ()  # other spellings in tensor names, and ours
+
+    @property
+    def embedding(self) -> Projection:
+        return self._over_vocabulary("model.embed_tokens")
+
+    @property
+    def head(self) -> Projection:
+        return self.embedding if self.tied_head else self._over_vocabulary("lm_head")
+
+    @property
+    def attentions(self) -> list[Attention | LatentAttention]:
+        branches = (block.branch for block in self.blocks)
+        return [branch for branch in branches if isinstance(branch, Attention | LatentAttention)]
+
+    @property
+    def mixtures(self) -> list[Moe]:
+        return [block.branch for block in self.blocks if isinstance(block.branch, Moe)]
+
+    @property
+    def max_positions(self) -> int:
+        return min(attention.rope.max_positions for attention in self.attentions)
+
+    def weights(self) -> Iterator[Weight]:
+        yield from dict.fromkeys((self.embedding, self.head, self.final_norm))
+        for block in self.blocks:
+            yield from block.weights()
+
+    def cached_values(self, shard: Shard) -> int:
+        """Values that one token adds to one rank's KV cache, over all layers."""
+        return sum(attention.cached_values(shard) for attention in self.attentions)
+
+    def _over_vocabulary(self, name: str) -> Projection:
+        return Projection(name, self.vocabulary, self.hidden, "vocabulary", quantizable=False)

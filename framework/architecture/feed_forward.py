@@ -1,0 +1,101 @@
+"""Gated MLPs, alone or as a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from framework.architecture.tensors import Projection, Vector, Weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    """down(activation(gate(x)) * up(x))"""
+
+    layer: ClassVar[str] = "framework.layers.mlp.MlpLayer"
+
+    name: str
+    hidden: int
+    width: int
+    activation: Activation
+    bias: bool = False
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    @property
+    def gate_up(self) -> tuple[Projection, ...]:
+        return tuple(
+            Projection(f"{self.name}.{part}", self.width, self.hidden, "outputs", bias=self.bias)
+            for part in self.parts[:2]
+        )
+
+    @property
+    def down(self) -> Projection:
+        name = f"{self.name}.{self.parts[2]}"
+        return Projection(name, self.hidden, self.width, "inputs", bias=self.bias)
+
+    def weights(self) -> Iterator[Weight]:
+        yield from (*self.gate_up, self.down)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How router logits become `top_k` experts and their weights."""
+
+    top_k: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False  # the chosen weights sum to one
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_score_terms: int = 1  # a group is ranked by the sum of its best one or two experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moe:
+    layer: ClassVar[str] = "framework.layers.moe.MoeLayer"
+
+    name: str
+    hidden: int
+    width: int
+    experts: int
+    activation: Activation
+    routing: Routing
+    router_name: str = "gate"
+    correction_bias: bool = False  # added to the scores for choosing, not for weighting
+    shared: Mlp | None = None  # runs for every token
+    shared_is_gated: bool = False  # and is weighted by a sigmoid of the hidden state
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # A checkpoint may hold all experts as [experts, 2 * width, hidden] and [experts, hidden, width].
+    stacked_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+
+    @property
+    def router(self) -> Projection:
+        name = f"{self.name}.{self.router_name}"
+        return Projection(name, self.experts, self.hidden, quantizable=False)
+
+    @property
+    def correction(self) -> Vector | None:
+        name = f"{self.router.name}.e_score_correction_bias"
+        return Vector(name, self.experts) if self.correction_bias else None
+
+    @property
+    def shared_gate(self) -> Projection | None:
+        gate = Projection(f"{self.name}.shared_expert_gate", 1, self.hidden, quantizable=False)
+        return gate if self.shared_is_gated else None
+
+    def expert(self, index: int) -> Mlp:
+        return Mlp(
+            name=f"{self.name}.experts.{index}",
+            hidden=self.hidden,
+            width=self.width,
+            activation=self.activation,
+            parts=self.parts,
+        )
+
+    def weights(self) -> Iterator[Weight]:
+        yield from filter(None, (self.router, self.correction, self.shared_gate))
+        for index in range(self.experts):
+            yield from self.expert(index).weights()
+        if self.shared:
+            yield from self.shared.weights()

@@ -1,0 +1,1 @@
+"""KV pages and the radix tree over them. Plain data: no torch, no I/O."""

@@ -1,0 +1,1 @@
+"""Typed configuration, and its composition from `conf/` and overrides."""

@@ -1,0 +1,1 @@
+"""The step loop, its sockets and the supervision of ranks."""

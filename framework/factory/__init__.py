@@ -1,0 +1,1 @@
+"""Assembly of running parts from a plan."""

@@ -1,0 +1,1 @@
+"""Requests as text: admission, tokenising, detokenising and stops."""

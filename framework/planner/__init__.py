@@ -1,0 +1,1 @@
+"""Choices, refusals and memory arithmetic, made without torch or weights."""

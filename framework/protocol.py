@@ -1,0 +1,158 @@
+"""Messages between the frontend and a lead rank. They travel as msgpack, never as pickle.
+
+The frontend checks every value before it is sent, so none of them can fail a step.
+"""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+LogprobsMode = Literal["raw", "temperature", "processed"]
+Finish = Literal["stop", "length", "abort", "error"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    seed: int = 0  # below 2**64; the frontend draws one for an unseeded request
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all tokens
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+
+
+class LogprobsRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    top: int = 0  # likeliest alternatives to report at each position
+    token_ids: tuple[int, ...] = ()  # tokens to report at each position
+    mode: LogprobsMode = "raw"  # for output tokens; prompt tokens are always raw
+    prompt_from: int | None = None  # first prompt position to score, at least 1
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "lark"]
+    text: str
+
+
+class Submit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    """Run one sequence. It ends with exactly one `Output` whose `finish` is set."""
+
+    id: int
+    prompt: list[int]  # zeros, one a position, when `embeddings` is given
+    max_tokens: int  # 0 only scores or pools the prompt, and ends with "length"
+    min_tokens: int = 0  # stop tokens cannot be sampled before this many
+    stop_token_ids: tuple[int, ...] = ()  # EOS ids too, unless the request ignores them
+    sampling: Sampling = Sampling()
+    logprobs: LogprobsRequest | None = None
+    grammar: Grammar | None = None
+    pooling: Literal["last", "mean"] | None = None
+    embeddings: bytes | None = None  # float32 [len(prompt), hidden], in place of token lookups
+    return_experts: bool = False
+    cache_salt: str = ""
+    priority: int = 0  # lower runs first
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """End these sequences with "abort". Unknown and finished ids are ignored."""
+
+    ids: list[int]
+
+
+class Control(Struct, frozen=True, tag=True):
+    """An operation on the engine itself, answered by a `Reply` with the same id."""
+
+    id: int
+    operation: Literal["flush_cache", "pause", "resume", "start_profile", "stop_profile"]
+    argument: str = ""  # start_profile: the folder for the trace
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """Scores at one position. A value may be -inf."""
+
+    logprob: float  # of the token at this position
+    top_ids: list[int]
+    top_logprobs: list[float]
+    requested: list[float]  # of `LogprobsRequest.token_ids`
+
+
+class Output(Struct, omit_defaults=True, gc=False):
+    """What one step added to one sequence."""
+
+    id: int
+    tokens: list[int]  # a stop token is included; may be empty
+    finish: Finish | None = None
+    error: str | None = None  # the cause, when finish is "error"
+    cached_tokens: int | None = None  # in the sequence's first output
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[TokenLogprobs] | None = None  # whole, in the first output
+    pooled: list[float] | None = None  # the final hidden state, not normalised
+    experts: list[list[list[int]]] | None = None  # [position][MoE layer][choice], at the finish
+
+
+class Stats(Struct, frozen=True, kw_only=True, array_like=True):
+    running: int = 0
+    queued: int = 0
+    held_pages: int = 0  # in use by requests; 0 whenever the engine is idle
+    cached_pages: int = 0  # held by the prefix cache alone, so free to evict
+    total_pages: int = 0
+    # Totals since start-up.
+    steps: int = 0
+    computed_prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    preemptions: int = 0
+
+
+class Progress(Struct, frozen=True, tag=True):
+    """Sent once a step, and at intervals when idle: its absence means a stuck rank."""
+
+    outputs: list[Output]
+    stats: Stats
+
+
+class Ready(Struct, frozen=True, kw_only=True, tag=True):
+    pool_tokens: int
+    max_len: int  # the plan's, or less when the KV pool cannot hold that much
+    weight_bytes: int
+
+
+class Reply(Struct, frozen=True, tag=True):
+    id: int
+    error: str | None = None
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """A rank's last message."""
+
+    message: str
+    exit_status: int
+
+
+Command = Submit | Abort | Control
+Event = Progress | Ready | Reply | Failed
+
+
+class EngineLink(Protocol):
+    """The frontend's handle on the ranks. All of it runs on one asyncio loop."""
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the ranks are ready and making progress."""
+
+    async def start(
+        self, on_progress: Callable[[Progress], None], on_failure: Callable[[str], None]
+    ) -> Ready:
+        """Start the ranks and wait for them, or raise a `PartitaError` with the cause.
+
+        `on_failure` is called at most once, if a rank dies or sticks after this has returned.
+        """
+
+    def send(self, command: Submit | Abort) -> None:
+        """Queue a command without blocking."""
+
+    async def control(self, operation: str, argument: str = "") -> str | None:
+        """Run a `Control` operation, and return why it was refused, if it was."""
+
+    async def close(self) -> None:
+        """End the ranks. Safe at any point, also during `start`."""

@@ -1,0 +1,1 @@
+"""Weight formats: their layout in memory and conversion between them."""

@@ -1,0 +1,1 @@
+"""One rank's device state, graphs and sampling."""

@@ -1,0 +1,1 @@
+"""Which tokens run next. Plain data: no torch, no I/O."""

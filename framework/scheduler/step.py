@@ -1,0 +1,77 @@
+"""What the scheduler tells the ranks, and what comes back. Plain data throughout."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from framework.protocol import Submit, TokenLogprobs
+
+PADDING_PAGE = 0  # never given to a request: padded graph rows write their KV here
+NOT_A_TOKEN = -1  # sampled from a row of logits that holds NaN or has no token left
+
+
+class Admission(Struct, frozen=True):
+    """A request takes a row of the device's tables, when it starts or resumes."""
+
+    row: int
+    request: Submit
+    generated: list[int]  # its output so far, after a preemption
+
+
+class Step(Struct, kw_only=True):
+    """One ragged batch: sequence i computes `counts[i]` tokens from position `starts[i]`.
+
+    The device keeps each row's tokens and appends what it samples, so a step may name a token
+    that the scheduler has not seen yet. A step may read pages that the same step writes.
+    """
+
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    samples: list[bool] = []  # whether a token is drawn after the sequence's last position
+    admissions: list[Admission] = []
+    # (row, index in the row's page table, pages from that index on); cached pages too.
+    page_grants: list[tuple[int, int, list[int]]] = []
+
+
+class Extras(Struct, kw_only=True):
+    """A sequence's results beyond its tokens. Only what its request asked for is set."""
+
+    logprobs: list[TokenLogprobs] | None = None
+    # Position p's hidden state scores token p + 1, so this holds the prompt tokens from
+    # max(start + 1, prompt_from) to min(start + count, len(prompt) - 1), both included.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    # With the prompt's last position. Mean pooling needs every position computed in one row.
+    pooled: list[float] | None = None
+    experts: list[list[list[int]]] | None = None  # for each position computed in this step
+
+
+class StepResult(Struct):
+    tokens: list[list[int]]  # for each sequence of the step; empty where none was drawn
+    extras: dict[int, Extras] = {}  # by index in the step
+
+
+class PendingResult(Protocol):
+    def wait(self) -> StepResult:
+        """Block until the device has finished the step."""
+
+
+class Executor(Protocol):
+    """A rank's device, as the step loop sees it. Neither launch waits for the device."""
+
+    def forward(self, step: Step) -> None:
+        """Launch the model's forward pass."""
+
+    def sample(self, masks: dict[int, bytes]) -> PendingResult:
+        """Launch head and sampler for the last `forward`.
+
+        `masks` holds the allowed tokens by index in the step: ceil(vocabulary / 32) little-endian
+        32-bit words, one bit a token.
+        """
+
+    def hash_embeddings(self, embeddings: bytes) -> list[int]:
+        """A 63-bit content hash for each position of `Submit.embeddings`."""
+
+    def start_profile(self, folder: str) -> None: ...
+
+    def stop_profile(self) -> None: ...

@@ -1,0 +1,1 @@
+"""HTTP routes and wire formats."""

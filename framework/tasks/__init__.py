@@ -1,0 +1,1 @@
+"""One module for each option of the `task` group."""

@@ -1,0 +1,1 @@
+"""Reading checkpoints into a built model."""

@@ -1,0 +1,1 @@
+"""Functions over tensors. Each operation has a PyTorch reference beside its Triton kernel."""

@@ -1,0 +1,1 @@
+"""One file a family: its structure and checkpoint names."""

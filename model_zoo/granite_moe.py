@@ -1,0 +1,39 @@
+"""GraniteMoE: Llama with experts, and with gains on the embedding, branches and logits."""
+
+from dataclasses import replace
+
+from framework.architecture import Architecture, Attention, ModelConfig, Moe, Routing
+from model_zoo import llama
+
+
+def describe(config: ModelConfig) -> Architecture:
+    plain = llama.decoder(config, attention, mixture)
+    gain = config.number("residual_multiplier", 1.0)
+    return replace(
+        plain,
+        blocks=tuple(replace(block, gain=gain) for block in plain.blocks),
+        embedding_gain=config.number("embedding_multiplier", 1.0),
+        logit_gain=1 / config.number("logits_scaling", 1.0),
+        renames=(
+            ("router.weight", "router.layer.weight"),
+            ("experts.gate_up_proj", "input_linear.weight"),
+            ("experts.down_proj", "output_linear.weight"),
+        ),
+    )
+
+
+def attention(config: ModelConfig, layer: int) -> Attention:
+    return replace(llama.attention(config, layer), scale=config.number("attention_multiplier", 1.0))
+
+
+def mixture(config: ModelConfig, layer: int) -> Moe:
+    return Moe(
+        name=f"model.layers.{layer}.block_sparse_moe",
+        hidden=config.size("hidden_size"),
+        width=config.size("intermediate_size"),
+        experts=config.size("num_local_experts"),
+        activation=llama.activation(config),
+        routing=Routing(top_k=config.size("num_experts_per_tok"), normalize=True),
+        router_name="router.layer",
+        stacked_names=("input_linear.weight", "output_linear.weight"),
+    )
