@@ -1,0 +1,152 @@
+"""Grammars: compiled by llguidance off the step loop, then followed token by token."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from framework.protocol import Grammar, Submit
+
+COMPILE_SECONDS = 20.0
+COMPILE_THREADS = 4
+CACHED_GRAMMARS = 32
+# Bounded, or a model that is unsure of the next value can write white space until max_tokens.
+JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+
+
+class Vocabulary:
+    """llguidance's view of a tokenizer, and the model's masks made from its own."""
+
+    def __init__(self, tokenizer_file: Path, size: int) -> None:
+        if not tokenizer_file.is_file():
+            raise ValueError(f"the checkpoint has no {tokenizer_file.name}")
+        spec = msgspec.json.decode(tokenizer_file.read_bytes())
+        spec["padding"] = spec["truncation"] = None
+        ids = [token["id"] for token in spec.get("added_tokens", [])]
+        # Stop tokens differ by request, so llguidance ends on a token that no model can draw.
+        end = max(size, len(spec["model"]["vocab"]), max(ids, default=0) + 1)
+        self.tokenizer = LLTokenizer(
+            msgspec.json.encode(spec).decode(), n_vocab=end + 1, eos_token=end
+        )
+        self._size = size
+        self.empty_mask = bytes(4 * -(-size // 32))
+
+    def mask(self, matcher: LLMatcher) -> bytearray:
+        mask = bytearray(matcher.compute_bitmask())
+        whole, bits = divmod(self._size, 8)
+        mask[whole] &= (1 << bits) - 1
+        mask[whole + 1 :] = bytes(len(mask) - whole - 1)
+        del mask[len(self.empty_mask) :]
+        return mask
+
+
+class Matcher:
+    """One request's place in its grammar: the scheduler's `Constraint`."""
+
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: Vocabulary, stop_tokens: tuple[int, ...]
+    ) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._stop_tokens = stop_tokens
+        self.mask = vocabulary.empty_mask
+        self.complete = False
+        self.error: str | None = None
+        self._look_ahead()
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        # Only the next mask tells for certain that nothing can follow, so it is made at once.
+        accepting = self._matcher.is_accepting()
+        if accepting and self._matcher.is_stopped():
+            self.complete = True
+            return
+        mask = self._vocabulary.mask(self._matcher)
+        for token in self._stop_tokens:
+            mask[token >> 3] &= ~(1 << (token & 7))
+        if mask == self._vocabulary.empty_mask and accepting and not self._matcher.is_error():
+            self.complete = True
+        elif self._matcher.is_error():
+            self.error = f"grammar: {self._matcher.get_error()}"
+        elif mask == self._vocabulary.empty_mask:
+            self.error = "grammar: it can continue only with a stop token, or not at all"
+        else:
+            for token in self._stop_tokens if accepting else ():
+                mask[token >> 3] |= 1 << (token & 7)
+            self.mask = bytes(mask)
+
+
+class GrammarCompiler:
+    """Holds requests while their grammars compile. Its methods never block.
+
+    `locate` gives the tokenizer.json and the model's vocabulary size, at the first grammar.
+    """
+
+    def __init__(
+        self, locate: Callable[[], tuple[Path, int]], limit_seconds: float = COMPILE_SECONDS
+    ) -> None:
+        self._limit_seconds = limit_seconds
+        self._threads = ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
+        self._jobs: dict[int, tuple[Submit, Future[Matcher], float]] = {}
+        self._vocabulary = functools.cache(lambda: Vocabulary(*locate()))
+        self._vocabulary_lock = threading.Lock()
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(_compile)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def start(self, request: Submit, grammar: Grammar) -> None:
+        job = self._threads.submit(self._prepare, grammar, request.stop_token_ids)
+        self._jobs[request.id] = (request, job, time.monotonic() + self._limit_seconds)
+
+    def cancel(self, request_id: int) -> bool:
+        """Drop a request, and say whether it was here."""
+        if request_id not in self._jobs:
+            return False
+        self._jobs.pop(request_id)[1].cancel()
+        return True
+
+    def collect(self) -> list[tuple[Submit, Matcher | str]]:
+        """The requests whose wait is over, each with its matcher or the reason for having none."""
+        outcomes: list[tuple[Submit, Matcher | str]] = []
+        for request, job, deadline in self._jobs.values():
+            if job.done():
+                error = job.exception()
+                outcome = f"grammar: {error}" if error else job.result().error or job.result()
+                outcomes.append((request, outcome))
+            elif time.monotonic() >= deadline:
+                # A running compilation cannot be stopped, but llguidance bounds its work.
+                outcomes.append((request, f"grammar: not compiled in {self._limit_seconds:g} s"))
+        for request, _ in outcomes:
+            self.cancel(request.id)
+        return outcomes
+
+    def _prepare(self, grammar: Grammar, stop_tokens: tuple[int, ...]) -> Matcher:
+        with self._vocabulary_lock:
+            vocabulary = self._vocabulary()
+        return Matcher(self._compiled(grammar, vocabulary).deep_copy(), vocabulary, stop_tokens)
+
+
+def _compile(grammar: Grammar, vocabulary: Vocabulary) -> LLMatcher:
+    if grammar.kind == "json_schema":
+        source = LLMatcher.grammar_from_json_schema(
+            grammar.text, defaults={"whitespace_pattern": JSON_WHITESPACE}
+        )
+    elif grammar.kind == "regex":
+        source = LLMatcher.grammar_from_regex(grammar.text)
+    else:
+        source = LLMatcher.grammar_from_lark(grammar.text)
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=limits)
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher

@@ -1,0 +1,158 @@
+"""The step loop of a lead rank."""
+
+import logging
+import time
+from collections import deque
+from typing import Protocol
+
+from framework.engine.grammar import GrammarCompiler
+from framework.protocol import Abort, Command, Control, Event, Output, Progress, Reply, Submit
+from framework.scheduler.scheduler import Batch, Scheduler
+from framework.scheduler.sequence import Constraint
+from framework.scheduler.step import Executor, PendingResult
+
+logger = logging.getLogger(__name__)
+
+GRAMMAR_POLL_SECONDS = 0.002
+
+
+class Channel(Protocol):
+    """The way to the frontend."""
+
+    def receive(self, timeout: float) -> list[Command]:
+        """All commands that have arrived, waiting up to `timeout` seconds for the first."""
+
+    def send(self, event: Event) -> None: ...
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        channel: Channel,
+        grammars: GrammarCompiler | None = None,
+        *,
+        steps_in_flight: int = 2,
+        heartbeat_seconds: float = 1.0,
+    ) -> None:
+        self._scheduler = scheduler
+        self._executor = executor
+        self._channel = channel
+        self._grammars = grammars
+        self._steps_in_flight = steps_in_flight
+        self._heartbeat_seconds = heartbeat_seconds
+        self._in_flight: deque[tuple[Batch, PendingResult]] = deque()
+        self._paused = False
+        self._unscheduled_ends: list[Output] = []  # of requests that the scheduler never saw
+        self._heartbeat_due = 0.0
+
+    @property
+    def idle(self) -> bool:
+        """Whether every request has ended and given back its pages."""
+        return self._scheduler.idle and not self._compiling
+
+    def turn(self) -> None:
+        """Take commands, launch the next step, and retire the one before it."""
+        news = self._receive()
+        batch = None if self._paused else self._scheduler.schedule()
+        if batch is not None:
+            self._launch(batch)
+            self._retire(keep=self._steps_in_flight - 1)
+        elif self._in_flight:
+            self._retire(keep=len(self._in_flight) - 1)
+        elif news or time.monotonic() >= self._heartbeat_due:
+            self._report()
+
+    def _launch(self, batch: Batch) -> None:
+        self._executor.forward(batch.step)
+        if batch.constraints:
+            # A mask depends on the token before it. It is made while the forward pass runs.
+            self._retire(keep=0)
+        masks = {index: constraint.mask for index, constraint in batch.constraints.items()}
+        self._in_flight.append((batch, self._executor.sample(masks)))
+
+    def _retire(self, keep: int) -> None:
+        while len(self._in_flight) > keep:
+            batch, pending = self._in_flight.popleft()
+            self._scheduler.retire(batch, pending.wait())
+            self._report()
+
+    def _report(self) -> None:
+        outputs = self._scheduler.take_outputs()
+        outputs += self._unscheduled_ends
+        self._unscheduled_ends.clear()
+        self._channel.send(Progress(outputs, self._scheduler.stats()))
+        self._heartbeat_due = time.monotonic() + self._heartbeat_seconds
+
+    @property
+    def _compiling(self) -> bool:
+        return self._grammars is not None and self._grammars.busy
+
+    def _receive(self) -> bool:
+        """Take commands and compiled grammars, waiting if nothing can run. True if any came."""
+        if not self._paused and not self._scheduler.idle:
+            timeout = 0.0
+        elif self._compiling:
+            timeout = GRAMMAR_POLL_SECONDS
+        else:
+            timeout = max(self._heartbeat_due - time.monotonic(), 0.0)
+        commands = self._channel.receive(timeout)
+        for command in commands:
+            if isinstance(command, Submit):
+                self._submit(command)
+            elif isinstance(command, Abort):
+                self._abort(command.ids)
+            else:
+                self._channel.send(Reply(command.id, self._control(command)))
+        compiled = self._grammars.collect() if self._grammars else []
+        for request, outcome in compiled:
+            if isinstance(outcome, str):
+                self._unscheduled_ends.append(Output(request.id, [], "error", outcome, 0))
+            else:
+                self._enqueue(request, outcome)
+        return bool(commands or compiled)
+
+    def _submit(self, request: Submit) -> None:
+        if request.grammar is None:
+            self._enqueue(request, None)
+        elif self._grammars is not None:
+            self._grammars.start(request, request.grammar)
+        else:
+            error = "this engine was built without a grammar compiler"
+            self._unscheduled_ends.append(Output(request.id, [], "error", error, 0))
+
+    def _enqueue(self, request: Submit, constraint: Constraint | None) -> None:
+        hashes = None
+        if request.embeddings is not None and self._scheduler.pool.reuse_prefixes:
+            hashes = self._executor.hash_embeddings(request.embeddings)
+        self._scheduler.add(request, hashes, constraint)
+
+    def _abort(self, ids: list[int]) -> None:
+        for request_id in ids:
+            if self._grammars is not None and self._grammars.cancel(request_id):
+                self._unscheduled_ends.append(Output(request_id, [], "abort", None, 0))
+            else:
+                self._scheduler.abort(request_id)
+
+    def _control(self, command: Control) -> str | None:
+        """Run an operation between steps, and return why it was refused, if it was."""
+        self._retire(keep=0)
+        match command.operation:
+            case "pause" | "resume":
+                self._paused = command.operation == "pause"
+            case "flush_cache":
+                if not self.idle:
+                    return "requests are running or queued; flush the cache when they have ended"
+                self._scheduler.pool.flush()
+            case "start_profile" | "stop_profile":
+                try:
+                    if command.operation == "start_profile":
+                        self._executor.start_profile(command.argument)
+                    else:
+                        self._executor.stop_profile()
+                except Exception as error:  # a profiler's trouble must not end the requests
+                    logger.warning("%s was refused: %s", command.operation, error)
+                    return str(error) or type(error).__name__
+        self._report()  # whoever reads the reply already has the figures that go with it
+        return None

@@ -1,0 +1,84 @@
+"""A rank's process: how it starts, and how it is tied to its parent's life."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+PACKAGE_ROOT = str(Path(__file__).resolve().parents[2])
+PR_SET_PDEATHSIG = 1
+STDERR = 2
+
+
+class RankProcess:
+    """Runs `python -m module <parent's pid> <arguments>`."""
+
+    def __init__(self, module: str, *arguments: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[str] = self._loop.create_future()  # with how it ended
+        self._process: subprocess.Popen[bytes] | None = None
+        self._spawned = threading.Event()
+        # -P: a folder named like one of our packages may lie in the working directory.
+        command = [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments]
+        # Linux ties a child to the thread that started it, so that thread lives as long as it.
+        threading.Thread(target=self._run, args=(command,), name=module, daemon=True).start()
+        self._spawned.wait()
+
+    def kill(self) -> None:
+        """A rank has nothing to save, and a stuck one would not heed a gentler signal."""
+        if self._process is not None and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _run(self, command: list[str]) -> None:
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=os.environ | {"PYTHONPATH": _import_path()},
+                stdin=subprocess.DEVNULL,
+                stdout=STDERR,  # standard output carries the task's results
+                start_new_session=True,  # a terminal's Ctrl-C reaches only the parent
+            )
+        except OSError as error:
+            ending = f"could not be started: {error}"
+        finally:
+            self._spawned.set()
+        if self._process is not None:
+            ending = _describe(self._process.wait())
+        with contextlib.suppress(RuntimeError):  # the loop may have closed
+            self._loop.call_soon_threadsafe(self.ended.set_result, ending)
+
+
+def die_with_parent(parent: int) -> None:
+    """Called first in a rank. On Linux the kernel kills it, whatever it is doing then."""
+    if sys.platform != "linux" or ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL):
+        threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
+
+
+def is_orphan(parent: int) -> bool:
+    return os.getppid() != parent
+
+
+def _watch_parent(parent: int) -> None:
+    while not is_orphan(parent):
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _import_path() -> str:
+    """A rank imports what its parent can: this checkout, and the user's models and backends."""
+    folders = [PACKAGE_ROOT, *map(os.path.abspath, sys.path)]
+    return os.pathsep.join(dict.fromkeys(folders))
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"

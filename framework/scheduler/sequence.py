@@ -1,0 +1,140 @@
+"""One request inside the scheduler: its tokens, and the results that it is still owed."""
+
+from typing import Protocol
+
+from framework.cache.pool import PageTable
+from framework.protocol import Finish, Output, Submit, TokenLogprobs
+from framework.scheduler.step import NOT_A_TOKEN, Extras
+
+NO_ROW = -1
+NO_TOKEN_ERROR = "no token could be sampled: the logits hold NaN, or every token is ruled out"
+
+
+class Constraint(Protocol):
+    """A grammar's state after the tokens so far."""
+
+    mask: bytes  # the tokens that may come next
+    complete: bool  # satisfied, and nothing more can follow
+    error: str | None
+
+    def advance(self, token: int) -> None: ...
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Submit,
+        arrival: int,
+        embedding_hashes: list[int] | None,
+        constraint: Constraint | None,
+    ) -> None:
+        self.request = request
+        self.id = request.id
+        self.turn = (request.priority, arrival)  # lowest is served first and preempted last
+        self.constraint = constraint
+        self.tokens = request.prompt.copy()  # prompt and output, as far as the host has seen
+        self.draws = request.max_tokens > 0 and not (constraint and constraint.complete)
+        self.max_len = len(request.prompt) + (request.max_tokens if self.draws else 0)
+        self.max_positions = self.max_len - self.draws  # the last token drawn is never computed
+        self.ending_tokens = frozenset((*request.stop_token_ids, NOT_A_TOKEN))
+
+        self.row = NO_ROW
+        self.table = PageTable((request.cache_salt,))
+        if embedding_hashes is not None:
+            # Negative, so that no embedding has the key of a token.
+            self.table.add_keys([~value for value in embedding_hashes])
+        self.scheduled = 0  # positions whose KV exists once the steps in flight have retired
+        self.boundary = 0  # where its pages end, or `max_positions` if that comes first
+
+        self.finish: Finish | None = None
+        self.cached_tokens: int | None = None  # at its first admission
+        self.bare = False  # whether its next output needs nothing but the token
+        self._reported = False  # whether the first output, with the prompt's results, has gone
+        self._prompt_from = request.logprobs.prompt_from if request.logprobs else None
+        self._prompt_logprobs: list[TokenLogprobs] = []
+        self._pooled: list[float] | None = None
+        self._experts: list[list[list[int]]] = []
+
+    def update_keys(self) -> None:
+        """Give the page table a cache key for each known token."""
+        if fresh := self.tokens[self.table.keyed_positions :]:
+            self.table.add_keys(fresh)
+
+    def reusable_positions(self) -> int:
+        """How far a cache hit may reach: no result that is still owed may be skipped."""
+        limit = len(self.tokens) - 1
+        if self.request.return_experts:
+            limit = min(limit, len(self._experts))
+        if self._reported:
+            return limit
+        if self.request.pooling == "mean":
+            return 0
+        if self._prompt_from is not None:
+            limit = min(limit, self._prompt_from + len(self._prompt_logprobs) - 1)
+        return limit
+
+    def absorb(
+        self, start: int, count: int, tokens: list[int], extras: Extras | None
+    ) -> Output | None:
+        """Take one step's results. Returns nothing for a chunk that leaves tokens to compute."""
+        if extras is not None:
+            self._keep(start, extras)
+        if not self.draws and start + count == self.max_positions:
+            return self.end("stop" if self.constraint and self.constraint.complete else "length")
+        if not tokens:
+            return None
+        known = len(self.tokens)
+        error = None
+        for token in tokens:
+            self.finish, error = self._append(token)
+            if self.finish:
+                break
+        output = self._output(self.tokens[known:], error)
+        if extras is not None and extras.logprobs is not None:
+            output.logprobs = extras.logprobs[: len(output.tokens)]
+        return output
+
+    def end(self, finish: Finish, error: str | None = None) -> Output:
+        self.finish = finish
+        return self._output([], error)
+
+    def _keep(self, start: int, extras: Extras) -> None:
+        # Stored by position, because a preempted sequence computes some positions twice.
+        if extras.experts is not None:
+            self._experts[start:] = extras.experts
+        if self._reported:
+            return
+        if extras.prompt_logprobs and self._prompt_from is not None:
+            self._prompt_logprobs[max(start + 1 - self._prompt_from, 0) :] = extras.prompt_logprobs
+        if extras.pooled is not None:
+            self._pooled = extras.pooled
+
+    def _append(self, token: int) -> tuple[Finish | None, str | None]:
+        if token == NOT_A_TOKEN:
+            return "error", NO_TOKEN_ERROR
+        self.tokens.append(token)
+        if token in self.ending_tokens:
+            return "stop", None
+        if self.constraint is not None:
+            self.constraint.advance(token)
+            if self.constraint.error is not None:
+                return "error", self.constraint.error
+            if self.constraint.complete:
+                return "stop", None
+        return ("length" if len(self.tokens) == self.max_len else None), None
+
+    def _output(self, tokens: list[int], error: str | None) -> Output:
+        request = self.request
+        output = Output(self.id, tokens, self.finish, error)
+        if not self._reported:
+            self._reported = True
+            output.cached_tokens = self.cached_tokens or 0
+            output.pooled = self._pooled
+            if self._prompt_from is not None and self.finish not in ("abort", "error"):
+                output.prompt_logprobs = self._prompt_logprobs
+        if self.finish and request.return_experts:
+            output.experts = self._experts
+        self.bare = not (
+            self.finish or self.constraint or request.logprobs or request.return_experts
+        )
+        return output
