@@ -1,0 +1,2 @@
+# Every prompt is computed in full.
+reuse_prefixes: false

@@ -1,0 +1,2 @@
+# Requests that start alike share KV pages.
+reuse_prefixes: true

@@ -1,0 +1,2 @@
+# This machine: its GPUs if it has any, or else its CPU.
+device: auto

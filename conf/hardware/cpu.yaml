@@ -1,0 +1,2 @@
+# This machine's CPU and RAM.
+device: cpu

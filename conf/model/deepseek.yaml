@@ -1,0 +1,2 @@
+defaults:
+  - deepseek_r1

@@ -1,0 +1,31 @@
+# Numbers from the copy of config.json in ai-dynamo/aiconfigurator at 095f58a51c.
+preset:
+  path: Qwen/Qwen3-30B-A3B
+  quantized:
+    fp8_block: Qwen/Qwen3-30B-A3B-FP8
+  config:
+    attention_bias: false
+    bos_token_id: 151643
+    decoder_sparse_step: 1
+    eos_token_id: 151645
+    head_dim: 128
+    hidden_act: silu
+    hidden_size: 2048
+    intermediate_size: 6144
+    max_position_embeddings: 40960
+    max_window_layers: 48
+    mlp_only_layers: []
+    model_type: qwen3_moe
+    moe_intermediate_size: 768
+    norm_topk_prob: true
+    num_attention_heads: 32
+    num_experts: 128
+    num_experts_per_tok: 8
+    num_hidden_layers: 48
+    num_key_value_heads: 4
+    rms_norm_eps: 1.0e-06
+    rope_theta: 1000000.0
+    tie_word_embeddings: false
+    torch_dtype: bfloat16
+    use_sliding_window: false
+    vocab_size: 151936

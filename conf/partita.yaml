@@ -1,0 +1,45 @@
+# Every key and its default. The comments become the reference in docs/configuration.md.
+defaults:
+  - _self_
+  - task: serve
+  - model: smollm2
+  - quant: auto
+  - attention: auto
+  - moe: auto
+  - sampler: auto
+  - cache: radix
+  - hardware: auto
+  - server: default
+
+device: auto             # auto: the GPU if there is one
+dtype: auto              # auto: float32 on the CPU, the checkpoint's 16-bit type on a GPU
+tp: 1                    # ranks that split each layer, one GPU each
+memory_fraction: 0.92    # of the whole GPU (or RAM), for weights, KV pool and workspace
+cuda_graphs: true        # replay steps as CUDA graphs where the backends allow it
+seed: 0                  # for random weights
+cache_dir: ~/.cache/partita  # compiled kernels
+prompt: null             # the text for task=generate, taken literally
+input: null              # a JSONL file of requests for task=generate
+output: null             # the task's result file
+
+model:
+  path: null             # a folder or a hub id; null: the preset's checkpoint
+  revision: null         # a branch, tag or commit on the hub
+  served_name: null      # the name in the API; null: the path
+  max_len: null          # prompt and output together; null: all that model and KV pool allow
+  weights: checkpoint    # random: no download, for measuring speed
+  chat_template: null    # a Jinja file, or the template itself, in place of the checkpoint's
+  tool_parser: auto      # how tool calls are read from the output
+  reasoning_parser: auto  # how reasoning is told from the answer
+  config_overrides: {}   # laid over config.json
+  generation_overrides: {}  # laid over generation_config.json
+
+cache:
+  page_size: null        # tokens a page, a power of two; null: 16 on the CPU, 64 on a GPU
+  pool_tokens: null      # null: what memory_fraction leaves on a GPU, a 16th of RAM on the CPU
+
+scheduler:
+  max_batch_tokens: null  # tokens in one step; null: 8192 on a GPU, 512 on the CPU
+  max_running: null      # requests in one step; null: 256 on a GPU, 32 on the CPU
+  max_queued: 4096       # waiting requests; more are turned away
+  watchdog_seconds: 120  # a rank that is silent for this long ends the run

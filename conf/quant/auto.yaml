@@ -1,0 +1,2 @@
+# The format in which the checkpoint is stored.
+_target_: null

@@ -1,0 +1,1 @@
+_target_: framework.tasks.plan.run

@@ -1,0 +1,225 @@
+"""A checkpoint's files, from a folder or the Hugging Face hub. No torch, and none of its code."""
+
+import errno
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from framework.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+INDEX = "model.safetensors.index.json"
+METADATA = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    INDEX,
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_GGUF = "GGUF, which Partita does not read; use the model's safetensors checkpoint"
+
+
+def read_json(path: str | Path) -> dict[str, Any]:
+    try:
+        values = json.loads(Path(path).read_bytes())  # from bytes, it tells the encoding and BOM
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CheckpointError(f"{path}, line {line}: not UTF-8 text") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path}, line 1: expected a JSON object, in braces")
+    return values
+
+
+def fetch_metadata(path: str, revision: str | None = None) -> Path:
+    """The folder that holds the config, tokenizer and chat templates."""
+    if _is_hub_id(path):
+        folder = _cached(path, revision, METADATA) or _download(path, revision, METADATA)
+        if not (folder / "config.json").is_file():
+            raise ConfigError(
+                f"model.path={path} has no config.json on the hub; use a repository in "
+                "transformers' layout, with safetensors weights and not GGUF"
+            )
+        return folder
+    folder = Path(path)
+    if folder.suffix == ".gguf":
+        raise ConfigError(f"model.path={path} is {_GGUF}")
+    if folder.is_file():
+        raise ConfigError(f"model.path={path} is a file; use its folder, {folder.parent}")
+    if not folder.is_dir():
+        raise ConfigError(f"model.path={path} is neither a folder nor a hub id (owner/name)")
+    if not (folder / "config.json").is_file():
+        if any(folder.glob("*.gguf")):
+            raise ConfigError(f"model.path={path} holds {_GGUF}")
+        inner = next(folder.rglob("config.json"), None) if "models--" in folder.name else None
+        hint = inner.parent if inner else "the folder that holds config.json and the weights"
+        raise ConfigError(f"model.path={path} has no config.json; use {hint}")
+    return folder
+
+
+def fetch_weights(path: str, revision: str | None = None) -> list[Path]:
+    """The safetensors shards that the index names, downloaded if need be."""
+    folder = fetch_metadata(path, revision)
+    shards = _shards(folder)
+    missing = [shard for shard in shards if not shard.is_file()]
+    if missing and _is_hub_id(path):
+        # A snapshot's folder is named after its commit, so weights and config cannot drift apart.
+        names = [shard.relative_to(folder).as_posix() for shard in missing]
+        _check_space(path, folder, shards)
+        logger.info("Downloading %d weight file(s) of %s", len(names), path)
+        _download(path, folder.name, names)
+        missing = [shard for shard in shards if not shard.is_file()]
+    if missing and (folder / INDEX).is_file():
+        raise CheckpointError(f"{missing[0]} is missing, though {INDEX} names it")
+    if missing:
+        if any(folder.glob("*.gguf")):
+            raise CheckpointError(f"{path} holds its weights as {_GGUF}")
+        pickled = _is_hub_id(path) or any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
+        advice = "use model.weights=random to run without them"
+        if pickled:
+            advice = ".bin files can run code and are never read, so convert them to safetensors"
+        raise CheckpointError(f"{path} has no safetensors weights; {advice}")
+    return shards
+
+
+def stored_tensors(folder: Path) -> dict[str, str | None]:
+    """Each tensor's safetensors dtype by name, or None where its shard is not on disk yet."""
+    tensors: dict[str, str | None] = dict.fromkeys(_weight_map(folder))
+    for shard in _shards(folder):
+        if shard.is_file():
+            tensors |= _read_header(shard)
+    return tensors
+
+
+def has_weights(folder: Path) -> bool:
+    return all(shard.is_file() for shard in _shards(folder))
+
+
+def _is_hub_id(path: str) -> bool:
+    looks_like_one = _HUB_ID.fullmatch(path) and not path.endswith(".gguf")
+    return bool(looks_like_one) and not Path(path).exists()
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    if not (folder / INDEX).is_file():
+        return {}
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files or any(type(f) is not str for f in files.values()):
+        raise CheckpointError(f"{folder / INDEX} lacks a weight_map from tensors to files")
+    for name in map(PurePosixPath, set(files.values())):
+        if name.is_absolute() or ".." in name.parts or name.suffix != ".safetensors":
+            raise CheckpointError(f"{folder / INDEX} names {name}, not a shard in its own folder")
+    return files
+
+
+def _shards(folder: Path) -> list[Path]:
+    if files := _weight_map(folder):
+        return [folder / name for name in sorted(set(files.values()))]
+    single = folder / "model.safetensors"
+    return [single] if single.is_file() else sorted(folder.glob("[!.]*.safetensors")) or [single]
+
+
+def _read_header(shard: Path) -> dict[str, str]:
+    try:
+        with shard.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length if length <= MAX_HEADER_BYTES else 0))
+        header.pop("__metadata__", None)
+        end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        dtypes = {name: entry["dtype"] for name, entry in header.items()}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {shard}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise CheckpointError(
+            f"{shard} is not a safetensors file; fetch it again (in a git clone: git lfs pull)"
+        ) from None
+    if (size := shard.stat().st_size) < end:
+        raise CheckpointError(f"{shard} is truncated, at {size} of {end} bytes; fetch it again")
+    return dtypes
+
+
+def _check_space(path: str, folder: Path, shards: list[Path]) -> None:
+    index = read_json(folder / INDEX) if (folder / INDEX).is_file() else {}
+    total = (index.get("metadata") or {}).get("total_size", 0)
+    needed = total - sum(shard.stat().st_size for shard in shards if shard.is_file())
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(
+            f"{path} needs {needed / 1e9:.1f} GB more on disk, and {free / 1e9:.1f} GB are free; "
+            "make room, or set HF_HOME to a larger disk"
+        )
+
+
+def _cached(path: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """The hub is not asked about a model that is on disk: a restart must not wait for it."""
+    from huggingface_hub import snapshot_download  # slow to import, and folders do without it
+
+    try:
+        found = snapshot_download(
+            path, revision=revision, allow_patterns=patterns, local_files_only=True
+        )
+    except (OSError, ValueError):
+        return None
+    folder = Path(str(found))
+    # Another program may have fetched the config alone.
+    return folder if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")) else None
+
+
+def _download(path: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(path, revision):
+        return Path(str(snapshot_download(path, revision=revision, allow_patterns=patterns)))
+
+
+@contextmanager
+def _hub_errors(path: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Exception as error:  # the hub's client and its transports share no base class
+        causes = (error, error.__cause__)
+        statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
+        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+            raise CheckpointError(
+                f"{path} is gated; accept its terms on the hub, then set HF_TOKEN"
+            ) from None
+        if isinstance(error, errors.RevisionNotFoundError):
+            raise ConfigError(f"model.revision={revision}: {path} has no such revision") from None
+        if isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:
+            raise ConfigError(
+                f"model.path={path} is not a folder here, and the hub does not offer it; "
+                "check the name, or set HF_TOKEN if the model is private"
+            ) from None
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space" in str(
+            error
+        ):
+            raise CheckpointError(
+                f"the disk filled up while fetching {path}; make room, or set HF_HOME to a larger one"
+            ) from None
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
+            raise CheckpointError(
+                f"the hub's cache cannot be written to fetch {path}; set HF_HOME to another folder"
+            ) from None
+        raise CheckpointError(
+            f"{path} is not on disk in full, and the hub cannot be reached "
+            f"({type(error.__cause__ or error).__name__}); connect, or use model.path=<folder>"
+        ) from None

@@ -1,0 +1,129 @@
+"""Overrides in, a frozen `Config` out. Hydra, OmegaConf and the environment stop here."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from framework.config.convert import SECRET_KEYS, convert, nearest
+from framework.config.library import GROUPS, Library
+from framework.config.overrides import Assignment, read_assignments
+from framework.config.recipe import read_recipe
+from framework.config.schema import Catalog, Config
+from framework.config.tree import Tree, leaves, merged, nested
+from framework.errors import ConfigError
+
+__all__ = ["Config", "compose"]
+
+OPEN_MAPPINGS = ("model.config_overrides.", "model.generation_overrides.")
+
+
+def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
+    """Later layers win: conf/, the recipe, keys from the environment, then `overrides`."""
+    library = Library(config_dirs)
+    assignments = read_assignments(overrides)
+    recipe_names = [_option(each) for each in assignments if each.key == "recipe"]
+    recipe = read_recipe(library, recipe_names[-1] if recipe_names else "none")
+    for each in assignments:
+        if _chooses_option(each):
+            recipe.choose(each.key, _option(each))
+
+    tree = library.compose(recipe.choices)
+    for key, value in recipe.values.items():
+        _check_key(tree, key, f"recipe={recipe_names[-1]}: ")
+        tree = _assign(tree, key, value)
+    literals = {key: os.environ[name] for key, name in SECRET_KEYS.items() if name in os.environ}
+    for each in assignments:
+        if each.literal:
+            literals[each.key] = each.text
+        elif each.key != "recipe" and not _chooses_option(each):
+            if not each.adds:
+                _check_key(tree, each.key)
+            tree = _assign(tree, each.key, each.value())
+
+    tree = _interpolate(tree)
+    for key, text in literals.items():
+        tree = _assign(tree, key, text)
+    tree["task"] = _task(tree["task"])
+    tree["model"] = _model(tree["model"])
+    tree |= {key: _absolute(tree[key]) for key in ("cache_dir", "input", "output")}
+    tree["catalog"] = _catalog(library)
+    return convert(tree, Config)
+
+
+def _chooses_option(assignment: Assignment) -> bool:
+    return assignment.key in GROUPS and not assignment.text.startswith("{")
+
+
+def _option(assignment: Assignment) -> str:
+    value = assignment.value()
+    return value if isinstance(value, str) else assignment.text
+
+
+def _check_key(tree: Tree, key: str, origin: str = "") -> None:
+    known = [name for name, _ in leaves(tree)]
+    if key.startswith(OPEN_MAPPINGS) or any(f"{name}.".startswith(f"{key}.") for name in known):
+        return
+    public = [name for name in known if not name.startswith("model.preset.")]
+    public += [*GROUPS, "recipe"]
+    by_last_name = {name.rpartition(".")[2]: name for name in reversed(public)}
+    last_name = key.rpartition(".")[2]
+    match = by_last_name.get(last_name) or nearest(key, public)
+    match = match or by_last_name.get(nearest(last_name, by_last_name) or "")
+    hint = f"did you mean {match}?" if match else "docs/configuration.md lists them all"
+    raise ConfigError(f"{origin}{key} is not a key; {hint}")
+
+
+def _assign(tree: Tree, key: str, value: Any) -> Tree:
+    if key in (*GROUPS, "scheduler") and not isinstance(value, dict):
+        if value is None:  # a heading with nothing under it
+            return tree
+        raise ConfigError(f"{key} holds keys of its own; docs/configuration.md lists them")
+    return merged(tree, nested(key, value))
+
+
+def _interpolate(tree: Tree) -> Tree:
+    try:
+        resolved: Any = OmegaConf.to_container(
+            OmegaConf.create(tree), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(rf"{error.full_key}: {cause} (write \${{ for a plain ${{)") from None
+    return dict(resolved)
+
+
+def _task(values: Tree) -> Tree:
+    options = dict(values)
+    return {
+        "name": options.pop("name"),
+        "target": options.pop("_target_", None),
+        "options": options,
+    }
+
+
+def _model(values: Tree) -> Tree:
+    model = {key: value for key, value in values.items() if key != "name"}
+    if isinstance(path := model["path"], str) and path:
+        model["preset"] = None
+        if model["served_name"] is None:
+            model["served_name"] = path
+        if path.startswith((".", "~")) or os.path.exists(path):
+            model["path"] = _absolute(path)
+    if isinstance(template := model["chat_template"], str) and "{" not in template:
+        model["chat_template"] = _absolute(template)
+    return model
+
+
+def _absolute(path: Any) -> Any:
+    """Anything but a path is left for `convert` to refuse."""
+    return os.path.abspath(os.path.expanduser(path)) if isinstance(path, str) and path else path
+
+
+def _catalog(library: Library) -> Tree:
+    catalog: Tree = {}
+    for group in Catalog.__struct_fields__:
+        catalog[group] = {name: library.option(group, name) for name in library.options(group)}
+    return catalog

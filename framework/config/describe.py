@@ -1,0 +1,77 @@
+"""The config in words, for `--help` and `--cfg`."""
+
+import textwrap
+from collections.abc import Sequence
+
+import msgspec
+import yaml
+
+from framework.config.convert import SECRET_KEYS
+from framework.config.library import BUILT_IN, PRIMARY, Library, read_yaml
+from framework.config.schema import Config
+
+HELP = """\
+Partita serves large language models from one composed config.
+
+usage: partita [flags] [group=option ...] [key=value ...]
+
+Examples:
+  partita                                     serve a small chat model
+  partita model=qwen3_8b quant=fp8_block      a preset, in FP8
+  partita model.path=<folder or hub id>       any supported architecture
+  partita task=generate prompt="Hi, what's 2 + 2?"
+  partita task=plan model=deepseek quant=w8a8_int8 tp=8 hardware=h200
+  partita -m task=plan model=qwen3_8b quant=none,fp8 hardware=h100,a100_80gb
+  partita recipe=qwen3_8b_h100 server.port=9000
+
+Groups (the default first):
+{groups}
+
+Common keys:
+  tp  device  dtype  memory_fraction  output
+  model.path  model.max_len  model.served_name  model.weights
+  cache.pool_tokens  scheduler.max_batch_tokens  scheduler.max_running
+  server.host  server.port  server.api_key
+
+Flags:
+  -m, --multirun         run each combination of comma-separated values
+  --config-dir FOLDER    add your own recipes, presets and families
+  -c, --cfg              print the composed config, with every key
+  -h, --help             print this
+
+Quote a value that holds a comma or an equals sign twice: model.path='"a=1, b"'
+The reference is docs/configuration.md."""
+
+
+def group_options(library: Library) -> dict[str, list[str]]:
+    """The groups that offer a choice, each with its default first."""
+    entries = read_yaml(BUILT_IN / f"{PRIMARY}.yaml")["defaults"]
+    defaults = {g: option for e in entries if isinstance(e, dict) for g, option in e.items()}
+    groups = {
+        group: [default, *(name for name in library.options(group) if name != default)]
+        for group, default in (defaults | {"recipe": "none"}).items()
+    }
+    return {group: options for group, options in groups.items() if len(options) > 1}
+
+
+def help_text(config_dirs: Sequence[str]) -> str:
+    rows = (
+        textwrap.fill(
+            ", ".join(options), 80, initial_indent=f"  {group:11}", subsequent_indent=" " * 13
+        )
+        for group, options in group_options(Library(config_dirs)).items()
+    )
+    return HELP.format(groups="\n".join(rows))
+
+
+def as_yaml(config: Config) -> str:
+    values = msgspec.json.decode(msgspec.json.encode(config))
+    del values["catalog"]
+    for group in ("quant", "attention", "moe", "sampler"):
+        values[group] = values[group]["name"]
+    values["task"] = {"name": config.task.name, **config.task.options}
+    if config.model.preset:
+        del values["model"]["preset"]["config"]
+    for group, _, key in (secret.partition(".") for secret in SECRET_KEYS):
+        values[group][key] = values[group][key] and "<hidden>"
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

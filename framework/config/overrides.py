@@ -1,0 +1,79 @@
+"""Reading `key=value` arguments, around the traps of Hydra's grammar."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from framework.config.convert import SECRET_KEYS
+from framework.errors import ConfigError
+
+# The grammar rejects commas, apostrophes and most scripts, and expands ${...}.
+LITERAL_KEYS = ("prompt", *SECRET_KEYS)
+# The grammar would turn the name 1.10 into the number 1.1.
+TEXT_KEYS = ("model.path", "model.revision", "model.served_name", "input", "output", "cache_dir")
+
+_ARGUMENT = re.compile(r"(\+{0,2})([\w./-]+)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, repr=False)
+class Assignment:
+    key: str
+    text: str  # the value as typed
+    adds: bool = False  # written +key=value, so the key may be new
+
+    @property
+    def literal(self) -> bool:
+        return self.key in LITERAL_KEYS
+
+    def parse(self) -> Override:
+        try:
+            return OverridesParser.create().parse_override(f"{self.key}={self.text}")
+        except HydraException:
+            raise ConfigError(f"{self.key}: {self.quoting_advice()}") from None
+
+    def value(self) -> Any:
+        parsed = self.parse()
+        if parsed.is_sweep_override():
+            raise ConfigError(
+                f"{self.key} has several values. To run each, add -m. For a list, write "
+                f"{self.key}=[a,b]. For one piece of text, {self.quoting_advice()}"
+            )
+        value = parsed.value()
+        return self.text if self.key in TEXT_KEYS and isinstance(value, int | float) else value
+
+    def quoting_advice(self) -> str:
+        escaped = self.text.replace('"', r"\"")
+        quoted = shlex.quote(f'"{escaped}"')
+        return f"quote the value twice, for the shell and for Hydra: {self.key}={quoted}"
+
+
+def read_assignments(arguments: Sequence[str]) -> list[Assignment]:
+    assignments: list[Assignment] = []
+    for index, argument in enumerate(arguments):
+        if match := _ARGUMENT.fullmatch(argument):
+            assignments.append(Assignment(match[2], match[3], adds=bool(match[1])))
+        else:
+            raise ConfigError(_explain_stray(arguments[index:], assignments))
+    return assignments
+
+
+def _explain_stray(rest: Sequence[str], before: list[Assignment]) -> str:
+    if rest[0].startswith("~"):
+        return f"{rest[0].partition('=')[0]}: keys cannot be deleted; set the key to null"
+    if not before:
+        return f"{rest[0]!r} is not key=value; write for example task=serve model.path=<folder>"
+    last = before[-1]
+    if last.literal:  # the stray words may be part of a secret, so they are not shown
+        return (
+            f'what follows {last.key} is not key=value; quote a value with spaces: {last.key}="..."'
+        )
+    words = takewhile(lambda word: not _ARGUMENT.fullmatch(word), rest)
+    whole = Assignment(last.key, " ".join([last.text, *words]))
+    return f"{rest[0]!r} is not key=value. If it is part of {last.key}, {whole.quoting_advice()}"

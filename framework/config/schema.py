@@ -1,0 +1,124 @@
+"""The composed config as frozen types. Defaults and their meanings are in conf/."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from framework.config.server import ServerConfig
+from framework.errors import ConfigError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Text = Annotated[str, Meta(min_length=1)]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class TaskConfig(Section, frozen=True, kw_only=True):
+    name: str
+    target: str
+    options: dict[str, Any]  # the task's own keys, which it converts itself
+
+
+class Preset(Section, frozen=True, kw_only=True):
+    """A published model, known well enough to plan it offline."""
+
+    path: Text
+    config: dict[str, Any]
+    quantized: dict[str, Text] = {}  # by format: the same model, published in that format
+
+
+class ModelSection(Section, frozen=True, kw_only=True):
+    path: Text | None
+    revision: Text | None
+    served_name: Text | None
+    max_len: Annotated[int, Meta(ge=2, le=2**31 - 1)] | None
+    weights: Literal["checkpoint", "random"]
+    chat_template: Text | None
+    tool_parser: str
+    reasoning_parser: str
+    config_overrides: dict[str, Any]
+    generation_overrides: dict[str, Any]
+    preset: Preset | None = None  # None whenever `path` is set
+
+
+class Option(Section, frozen=True, kw_only=True):
+    """A backend, format or family: the Python name that declares it, or None for auto."""
+
+    name: str
+    target: str | None = field(name="_target_", default=None)
+    prefer: tuple[str, ...] = ()  # the options that auto tries, in order
+
+
+class CacheConfig(Section, frozen=True, kw_only=True):
+    name: str
+    reuse_prefixes: bool
+    page_size: Count | None
+    pool_tokens: Count | None
+
+    def __post_init__(self) -> None:
+        if self.page_size is not None and self.page_size.bit_count() != 1:
+            nearest = 1 << self.page_size.bit_length() - 1
+            raise ConfigError(
+                f"cache.page_size={self.page_size}: use a power of two, such as {nearest}"
+            )
+
+
+class SchedulerConfig(Section, frozen=True, kw_only=True):
+    max_batch_tokens: Count | None
+    max_running: Count | None
+    max_queued: Annotated[int, Meta(ge=0)]
+    watchdog_seconds: Positive
+
+
+class Gpu(Section, frozen=True, kw_only=True):
+    name: str  # part of the name that the driver reports
+    sm: Count
+    memory_gib: Positive
+    terabytes_per_second: Positive | None = None
+    teraflops_16bit: Positive | None = None
+    teraflops_8bit: Positive | None = None
+
+
+class HardwareConfig(Section, frozen=True, kw_only=True):
+    name: str
+    device: Device
+    gpu: Gpu | None = None  # None: ask this machine
+
+
+class Catalog(Section, frozen=True, kw_only=True):
+    """Every option on the search path, for `auto` to pick from and refusals to suggest."""
+
+    family: dict[str, Option]  # by the model_type of config.json
+    quant: dict[str, Option]
+    attention: dict[str, Option]
+    moe: dict[str, Option]
+    sampler: dict[str, Option]
+    hardware: dict[str, HardwareConfig]
+
+
+class Config(Section, frozen=True, kw_only=True):
+    device: Device
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    tp: Count
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)]
+    cuda_graphs: bool
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    cache_dir: Text
+    prompt: str | None
+    input: Text | None
+    output: Text | None
+    task: TaskConfig
+    model: ModelSection
+    quant: Option
+    attention: Option
+    moe: Option
+    sampler: Option
+    cache: CacheConfig
+    scheduler: SchedulerConfig
+    hardware: HardwareConfig
+    server: ServerConfig
+    catalog: Catalog

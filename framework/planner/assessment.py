@@ -1,0 +1,242 @@
+"""Replacing every "auto" of a config with a choice and its reason."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from msgspec import structs
+
+from framework.config.schema import Config
+from framework.errors import ConfigError
+from framework.planner.backends import Needs, choose_backend, choose_ops
+from framework.planner.declarations import declared
+from framework.planner.formats import Format
+from framework.planner.hardware import Hardware
+from framework.planner.memory import Memory, account, format_bytes
+from framework.planner.plan import CachePlan, Plan, Quantization, SchedulerPlan
+from framework.planner.source import Source
+from framework.planner.weights import Layout
+
+T = TypeVar("T")
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+AS_CONFIGURED = "as configured"
+BFLOAT16_MIN_SM = 80
+DEFAULTS = {
+    "cuda": {
+        "cache.page_size": 64,
+        "scheduler.max_batch_tokens": 8192,
+        "scheduler.max_running": 256,
+    },
+    "cpu": {"cache.page_size": 16, "scheduler.max_batch_tokens": 512, "scheduler.max_running": 32},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """A supported config, which may still be too large."""
+
+    plan: Plan
+    source: Source
+    hardware: Hardware
+    layout: Layout
+    memory: Memory
+
+    @property
+    def shortfall(self) -> str | None:
+        memory, hardware = self.memory, self.hardware
+        if memory.fits:
+            return None
+        limit = f"memory_fraction={self.plan.memory_fraction} allows"
+        if memory.budget_bytes == hardware.free_bytes:
+            limit = "other programs leave"
+        return (
+            f"{self.plan.served_name} does not fit {'the ' + hardware.name if hardware.gpu else 'in RAM'} "
+            f"at tp={self.plan.tp}: a rank needs {format_bytes(memory.needed_bytes)} "
+            f"({format_bytes(memory.weight_bytes)} of weights, "
+            f"{format_bytes(memory.workspace_bytes)} of workspace and KV for "
+            f"{memory.needed_tokens:,} tokens), and {limit} {format_bytes(memory.budget_bytes)}"
+        )
+
+
+def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
+    """Pure arithmetic: it reads no file, so it is cheap to try on many configs."""
+    choices = _Choices(config, source, hardware)
+    layout = choices.layout()
+    _check_ranks(config.tp, layout, hardware)
+    plan = choices.plan(layout)
+    memory = account(plan, layout, hardware, max_len_is_fixed=config.model.max_len is not None)
+    if memory.fits and not hardware.gpu:
+        plan = structs.replace(
+            plan, cache=structs.replace(plan.cache, pool_tokens=memory.pool_tokens)
+        )
+    if plan.cache.pool_tokens is not None and plan.cache.pool_tokens < plan.max_len:
+        reasons = plan.reasons | {"model.max_len": "all that the KV pool holds"}
+        plan = structs.replace(plan, max_len=plan.cache.pool_tokens, reasons=reasons)
+    return Assessment(plan=plan, source=source, hardware=hardware, layout=layout, memory=memory)
+
+
+def _check_ranks(tp: int, layout: Layout, hardware: Hardware) -> None:
+    if why := layout.why_unsplittable(tp):
+        heads = max(attention.heads for attention in layout.architecture.attentions)
+        sizes = [n for n in range(1, heads + 1) if not layout.why_unsplittable(n)]
+        raise ConfigError(f"tp={tp} {why}; tp can be {', '.join(map(str, sizes))}")
+    if hardware.gpu_count is not None and tp > hardware.gpu_count:
+        raise ConfigError(f"tp={tp} needs {tp} GPUs, and {hardware.gpu_count} can be seen")
+
+
+class _Choices:
+    def __init__(self, config: Config, source: Source, hardware: Hardware) -> None:
+        self.config, self.source, self.hardware = config, source, hardware
+        self.reasons = {"device": hardware.reason}
+        self.dtype = self._dtype()
+
+    def layout(self) -> Layout:
+        option, stored = self.config.quant, self.source.stored
+        if option.target is None:
+            option = self.config.catalog.quant[stored.format]
+        as_stored = option.name == stored.format
+        self.reasons["quant"] = (
+            "as the checkpoint is" if as_stored else f"converted from {stored.format} on load"
+        )
+        format: type[Format] = declared("quant", option)
+        if why := format.why_unsupported(self.hardware):
+            raise ConfigError(f"quant={option.name} ({self.reasons['quant']}) {why}")
+        quantization = Quantization(
+            name=option.name,
+            target=format.implementation,
+            stored=stored.format,
+            skip=stored.skip if as_stored else (),
+        )
+        layout = Layout(self.source.architecture, quantization, format, self.dtype)
+        layout.check_fused_parts()
+        return layout
+
+    def plan(self, layout: Layout) -> Plan:
+        config, model = self.config, self.config.model
+        cache = self._cache()
+        return Plan(
+            checkpoint=self.source.checkpoint,
+            # The preset's own path, so that clients need not change with `quant`.
+            served_name=model.served_name or (model.preset or self.source.checkpoint).path,
+            device=self.hardware.device,
+            dtype=self.dtype,
+            memory_fraction=config.memory_fraction,
+            seed=config.seed,
+            cache_dir=config.cache_dir,
+            quantization=layout.quantization,
+            **self._backends(layout, cache),
+            max_len=self._max_len(cache),
+            cache=cache,
+            scheduler=self._scheduler(),
+            tp=config.tp,
+            reasons=self.reasons,
+        )
+
+    def _because(self, key: str, value: T, reason: str) -> T:
+        self.reasons[key] = reason
+        return value
+
+    def _or_default(self, key: str, value: int | None) -> int:
+        if value is not None:
+            return self._because(key, value, AS_CONFIGURED)
+        where = "a GPU" if self.hardware.gpu else "the CPU"
+        return self._because(key, DEFAULTS[self.hardware.device][key], f"the default on {where}")
+
+    def _dtype(self) -> Dtype:
+        asked, values = self.config.dtype, self.source.checkpoint.config
+        too_old = self.hardware.why_older_than(BFLOAT16_MIN_SM)
+        if asked == "bfloat16" and too_old:
+            raise ConfigError(f"dtype=bfloat16 {too_old}")
+        dtype: Dtype
+        if asked != "auto":
+            dtype, reason = asked, AS_CONFIGURED
+        elif not self.hardware.gpu:
+            dtype, reason = "float32", "the default on the CPU"
+        elif (values.get("dtype") or values.get("torch_dtype")) == "float16":
+            dtype, reason = "float16", "as the checkpoint is"
+        elif too_old:
+            dtype, reason = "float16", f"bfloat16 {too_old}"
+        else:
+            dtype, reason = "bfloat16", "the checkpoint's range, in 16 bits"
+        return self._because("dtype", dtype, reason)
+
+    def _backends(self, layout: Layout, cache: CachePlan) -> dict[str, Any]:
+        config = self.config
+        needs = Needs(
+            architecture=layout.architecture,
+            hardware=self.hardware,
+            dtype=self.dtype,
+            quantization=layout.quantization,
+            page_size=cache.page_size,
+        )
+        chosen = {"ops": choose_ops(needs)}
+        for group in ("attention", "moe", "sampler"):
+            option, known = getattr(config, group), getattr(config.catalog, group)
+            chosen[group] = choose_backend(group, option, known, needs)
+        self.reasons |= {group: each.reason for group, each in chosen.items()}
+        eager = {g: f"{g}={c.backend.name}" for g, c in chosen.items() if not c.capturable}
+        if not layout.architecture.mixtures:
+            self.reasons["moe"] = "unused: the model has no experts"
+            eager.pop("moe", None)
+
+        if not config.cuda_graphs:
+            graphs = self._because("cuda_graphs", False, AS_CONFIGURED)
+        elif not self.hardware.gpu:
+            graphs = self._because("cuda_graphs", False, "they need a GPU")
+        elif eager:
+            why = f"{' and '.join(eager.values())} cannot be captured"
+            graphs = self._because("cuda_graphs", False, why)
+        else:
+            graphs = self._because("cuda_graphs", True, "every backend can be captured")
+        return {"cuda_graphs": graphs} | {group: each.backend for group, each in chosen.items()}
+
+    def _cache(self) -> CachePlan:
+        cache = self.config.cache
+        page, pool = self._or_default("cache.page_size", cache.page_size), cache.pool_tokens
+        if pool is None:
+            reason = "what weights and workspace leave" if self.hardware.gpu else "a share of RAM"
+        elif pool < max(page, 2):
+            raise ConfigError(
+                f"cache.pool_tokens={pool} is less than a page; use {max(page, 2)} or more"
+            )
+        else:
+            reason = "rounded down to whole pages" if pool % page else AS_CONFIGURED
+            pool -= pool % page
+        self.reasons["cache.pool_tokens"] = reason
+        return CachePlan(reuse_prefixes=cache.reuse_prefixes, page_size=page, pool_tokens=pool)
+
+    def _max_len(self, cache: CachePlan) -> int:
+        asked, limit = self.config.model.max_len, self.source.architecture.max_positions
+        if asked is None:
+            return self._because("model.max_len", limit, "the model's context")
+        if asked > limit:
+            raise ConfigError(
+                f"model.max_len={asked} is beyond the model's context; use model.max_len={limit}, "
+                "or extend the context with rope_scaling in model.config_overrides"
+            )
+        if cache.pool_tokens is not None and asked > cache.pool_tokens:
+            pages = -(-asked // cache.page_size)
+            raise ConfigError(
+                f"model.max_len={asked} is more than the KV pool holds; use "
+                f"model.max_len={cache.pool_tokens} or cache.pool_tokens={pages * cache.page_size}"
+            )
+        return self._because("model.max_len", asked, AS_CONFIGURED)
+
+    def _scheduler(self) -> SchedulerPlan:
+        asked = self.config.scheduler
+        tokens = self._or_default("scheduler.max_batch_tokens", asked.max_batch_tokens)
+        running = self._or_default("scheduler.max_running", asked.max_running)
+        if running > tokens:
+            why = "each running request takes a token a step"
+            if asked.max_running is None:
+                running = self._because("scheduler.max_running", tokens, why)
+            elif asked.max_batch_tokens is None:
+                tokens = self._because("scheduler.max_batch_tokens", running, why)
+            else:
+                raise ConfigError(
+                    f"scheduler.max_running={running} exceeds scheduler.max_batch_tokens, and "
+                    f"{why}; use scheduler.max_running={tokens}"
+                )
+        return SchedulerPlan(
+            max_batch_tokens=tokens, max_running=running, watchdog_seconds=asked.watchdog_seconds
+        )

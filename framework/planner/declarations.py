@@ -1,0 +1,19 @@
+"""Finding the Python object that an option's `_target_` names."""
+
+import pkgutil
+from typing import Any
+
+from framework.config.schema import Option
+from framework.errors import ConfigError
+
+
+def declared(group: str, option: Option) -> Any:
+    if option.target is None:
+        raise ConfigError(f"{group}/{option.name}.yaml lacks a _target_")
+    try:
+        return pkgutil.resolve_name(option.target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{group}/{option.name}.yaml names {option.target}, which cannot be imported "
+            f"({error}); install its package or add its folder to PYTHONPATH"
+        ) from None

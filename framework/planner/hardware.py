@@ -1,0 +1,146 @@
+"""The machine to plan for: this one, asked through NVML, or one described in conf/hardware."""
+
+import importlib.util
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import structs
+
+from framework.config.schema import Config, Gpu
+from framework.errors import ConfigError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    reason: str
+    memory_bytes: int  # of one GPU, or all RAM
+    gpu: Gpu | None = None
+    gpu_count: int | None = None  # None: a described machine has as many as it takes
+    free_bytes: int | None = None  # what other programs leave of a real GPU
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.gpu else "cpu"
+
+    @property
+    def name(self) -> str:
+        return self.gpu.name if self.gpu else "CPU"
+
+    def why_older_than(self, sm: int) -> str | None:
+        if self.gpu and self.gpu.sm < sm:
+            return f"needs sm_{sm} or newer, and the {self.name} is sm_{self.gpu.sm}"
+        return None
+
+
+def find_hardware(config: Config) -> Hardware:
+    named = config.hardware
+    if {config.device, named.device} == {"cpu", "cuda"}:
+        raise ConfigError(
+            f"device={config.device} contradicts hardware={named.name}; leave one of them auto"
+        )
+    if "cpu" in (config.device, named.device):
+        return Hardware(reason="as configured", memory_bytes=_ram_bytes())
+    if named.gpu:
+        memory = int(named.gpu.memory_gib * GIB)
+        return Hardware(reason=f"hardware={named.name}", memory_bytes=memory, gpu=named.gpu)
+    found = _detect(config)
+    if isinstance(found, Hardware):
+        return found
+    if "cuda" in (config.device, named.device):
+        raise ConfigError(
+            f"device=cuda: {found}. Use device=cpu, or see what a GPU would do with "
+            "task=plan hardware=h100"
+        )
+    return Hardware(reason=found, memory_bytes=_ram_bytes())
+
+
+def _detect(config: Config) -> Hardware | str:
+    """This machine's GPUs, or why none can be used."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return "no NVIDIA driver was found"
+    try:
+        handles = _visible_handles(pynvml)
+        if not handles:
+            return "no GPU is visible; check CUDA_VISIBLE_DEVICES"
+        if _torch_lacks_cuda():
+            return "the installed torch is a CPU-only build; install a CUDA build to use the GPU"
+        cards = [_read_card(pynvml, handle) for handle in handles[: config.tp]]
+    except pynvml.NVMLError as error:
+        return f"the NVIDIA driver failed ({error})"
+    finally:
+        pynvml.nvmlShutdown()
+    gpu = min((gpu for gpu, _ in cards), key=lambda gpu: (gpu.memory_gib, gpu.sm))
+    for known in config.catalog.hardware.values():
+        if known.gpu and re.search(rf"\b{re.escape(known.gpu.name)}$", gpu.name):
+            gpu = structs.replace(known.gpu, name=gpu.name, sm=gpu.sm, memory_gib=gpu.memory_gib)
+    return Hardware(
+        reason=f"found {len(handles)} x {gpu.name}",
+        memory_bytes=int(gpu.memory_gib * GIB),
+        gpu=gpu,
+        gpu_count=len(handles),
+        free_bytes=min(free for _, free in cards),
+    )
+
+
+def _visible_handles(nvml: Any) -> list[Any]:
+    handles = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return handles
+    visible = []
+    for entry in map(str.strip, listed.split(",")):
+        if entry.isdecimal():
+            matches = handles[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-"):
+            matches = [nvml.nvmlDeviceGetHandleByUUID(entry)]
+        else:
+            matches = [h for h in handles if entry and nvml.nvmlDeviceGetUUID(h).startswith(entry)]
+        if len(matches) != 1:
+            break  # as CUDA does, at the first entry that names no device
+        visible += matches
+    return visible
+
+
+def _read_card(nvml: Any, handle: Any) -> tuple[Gpu, int]:
+    """A GPU, and its free bytes."""
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+        total, free = memory.total - memory.reserved, memory.free  # the total that CUDA reports
+    except nvml.NVMLError:
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            total, free = memory.total, memory.free
+        except nvml.NVMLError_NotSupported:  # the GPU shares the host's memory
+            total = free = _ram_bytes()
+    with suppress(nvml.NVMLError):  # only a MIG slice has a parent, which knows its generation
+        handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return Gpu(
+        name=nvml.nvmlDeviceGetName(handle), sm=10 * major + minor, memory_gib=total / GIB
+    ), free
+
+
+def _torch_lacks_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    version = Path(spec.origin).with_name("version.py")
+    return version.is_file() and bool(re.search(r"^cuda\b.*= None", version.read_text(), re.M))
+
+
+def _ram_bytes() -> int:
+    """Physical memory, or the container's limit if that is less."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(limits)

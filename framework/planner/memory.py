@@ -1,0 +1,97 @@
+"""What one rank's memory holds: weights, workspace, and the KV pool in what is left."""
+
+from dataclasses import dataclass
+
+from framework.architecture import Architecture, Attention, LatentAttention, Mlp, Moe, Shard
+from framework.planner.hardware import GIB, Hardware
+from framework.planner.plan import Plan
+from framework.planner.weights import DTYPE_BYTES, Layout
+
+CPU_POOL_SHARE = 1 / 16  # of RAM: the CPU path shares its machine with other work
+LEAST_USEFUL_POOL = 2048  # tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    budget_bytes: int
+    weight_bytes: int
+    workspace_bytes: int
+    token_bytes: int  # of KV
+    pool_tokens: int  # 0 when nothing is left
+    needed_tokens: int  # the least pool with which the config is obeyed
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.workspace_bytes + self.needed_tokens * self.token_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.pool_tokens >= self.needed_tokens
+
+
+def gpu_workspace_bytes(plan: Plan, architecture: Architecture) -> int:
+    """An estimate of all but weights and KV. A rank measures the real figure when it starts."""
+    context = GIB * 3 // 4  # CUDA's own, with the loaded kernels and cuBLAS
+    graphs = GIB // 2 if plan.cuda_graphs else 0
+    collectives = GIB if plan.tp > 1 else 0
+    return context + graphs + collectives + _step_bytes(plan, architecture)
+
+
+def _step_bytes(plan: Plan, architecture: Architecture) -> int:
+    """Activations of the widest block at a full batch, logits, and the table of tokens."""
+    widest = max(_branch_values(block.branch, plan.tp) for block in architecture.blocks)
+    values = plan.scheduler.max_batch_tokens * (4 * architecture.hidden + widest)
+    row_bytes = 4 * (3 * architecture.vocabulary + plan.max_len)
+    return values * DTYPE_BYTES[plan.dtype] + plan.scheduler.max_running * row_bytes
+
+
+def _branch_values(branch: Attention | LatentAttention | Mlp | Moe, tp: int) -> int:
+    """Values that one token holds at once inside a branch."""
+    match branch:
+        case Attention():
+            return 2 * (branch.heads + branch.kv_heads) * branch.head_dim // tp
+        case LatentAttention():
+            return 2 * branch.heads * (branch.latent_dim + branch.plain_dim + branch.rope_dim) // tp
+        case Mlp():
+            return 3 * branch.width // tp
+    shared = _branch_values(branch.shared, tp) if branch.shared else 0
+    return branch.routing.top_k * (3 * branch.width // tp + branch.hidden) + shared
+
+
+def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed: bool) -> Memory:
+    architecture, page = layout.architecture, plan.cache.page_size
+    budget = int(hardware.memory_bytes * plan.memory_fraction)
+    if hardware.gpu:
+        budget = budget if hardware.free_bytes is None else min(budget, hardware.free_bytes)
+        workspace = gpu_workspace_bytes(plan, architecture)
+    else:
+        budget //= plan.tp  # the ranks share one RAM
+        workspace = _step_bytes(plan, architecture)
+    weights = layout.rank_bytes(plan.tp)
+    token_bytes = architecture.cached_values(Shard(0, plan.tp)) * DTYPE_BYTES[plan.dtype]
+    pool = max(0, budget - weights - workspace) // token_bytes // page * page
+
+    longest = -(-plan.max_len // page) * page
+    needed = longest if max_len_is_fixed else min(longest, max(page, LEAST_USEFUL_POOL))
+    if plan.cache.pool_tokens is not None:
+        needed = plan.cache.pool_tokens
+        pool = min(pool, needed)
+    elif not hardware.gpu:
+        share = int(hardware.memory_bytes * CPU_POOL_SHARE) // plan.tp // token_bytes // page * page
+        pool = min(pool, max(share, needed), plan.scheduler.max_running * longest)
+    return Memory(
+        budget_bytes=budget,
+        weight_bytes=weights,
+        workspace_bytes=workspace,
+        token_bytes=token_bytes,
+        pool_tokens=pool,
+        needed_tokens=needed,
+    )
+
+
+def format_bytes(count: float) -> str:
+    unit, size = next(
+        ((unit, size) for unit, size in (("GiB", GIB), ("MiB", 2**20)) if count >= size),
+        ("KiB", 2**10),
+    )
+    return f"{count / size:,.1f} {unit}"

@@ -1,0 +1,47 @@
+"""From a config to a plan, or to a refusal that says what would work."""
+
+from msgspec import structs
+
+from framework.config.schema import Config
+from framework.errors import ConfigError
+from framework.planner.alternatives import alternatives
+from framework.planner.assessment import Assessment, assess
+from framework.planner.hardware import find_hardware
+from framework.planner.plan import Plan
+from framework.planner.source import find_source
+
+
+class Refusal(ConfigError):
+    def __init__(self, cause: str, overrides: list[str], assessment: Assessment | None) -> None:
+        self.cause, self.alternatives = cause, overrides
+        self.assessment = assessment  # None when the config is unsupported, not too large
+        lines = "".join(f"\n  {line}" for line in overrides)
+        super().__init__(f"{cause}.\nEach of these would work:{lines}" if lines else cause)
+
+
+def make_plan(config: Config) -> Plan:
+    """The plan to run here and now. Refusals come before any download."""
+    draft = check(config).plan
+    if config.hardware.gpu:  # a described GPU must give way to the real one
+        config = structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
+    elif config.model.preset is None or draft.checkpoint.random_weights:
+        return draft
+    # Real weights are read by their own config.json, not by the preset's copy of it.
+    find_hardware(config)
+    return check(config, trust_preset=draft.checkpoint.random_weights).plan
+
+
+def check(config: Config, *, trust_preset: bool = True) -> Assessment:
+    """Plan for the hardware that the config names, which need not be this machine's."""
+    hardware = find_hardware(config)
+    source = find_source(config, trust_preset=trust_preset)
+    try:
+        assessment = assess(config, source, hardware)
+    except ConfigError as error:
+        raise Refusal(str(error), alternatives(config, source, hardware, None), None) from None
+    if cause := assessment.shortfall:
+        overrides = alternatives(config, source, hardware, assessment)
+        if not overrides and not config.hardware.gpu:
+            cause += ". To find a machine that holds it, use task=plan hardware=h200"
+        raise Refusal(cause, overrides, assessment)
+    return assessment

@@ -1,0 +1,88 @@
+"""Which checkpoint a config means, and what is known of it before its weights are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.architecture import Architecture
+from framework.checkpoint import fetch_metadata, has_weights, read_json, stored_tensors
+from framework.config.schema import Config, ModelSection, Option
+from framework.config.tree import merged
+from framework.errors import ConfigError
+from framework.planner.declarations import declared
+from framework.planner.plan import Checkpoint
+from framework.planner.stored import Stored, recognize
+
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    checkpoint: Checkpoint
+    architecture: Architecture
+    stored: Stored
+    on_disk: bool | None  # whether the weights are; None when only the preset was consulted
+
+
+def checkpoint_path(model: ModelSection, quant: str) -> str:
+    if model.path:
+        return model.path
+    if model.preset is None:
+        raise ConfigError("model.path is unset; give a folder or a hub id, or use model=smollm2")
+    # A revision belongs to one repository, so it keeps the preset's own.
+    return (
+        model.preset.path
+        if model.revision
+        else model.preset.quantized.get(quant, model.preset.path)
+    )
+
+
+def find_source(config: Config, *, trust_preset: bool) -> Source:
+    """With `trust_preset`, a preset stands in for its checkpoint's files, and nothing is fetched."""
+    model, preset = config.model, config.model.preset
+    path = checkpoint_path(model, config.quant.name)
+    random = model.weights == "random"
+    on_disk = None
+    if preset and trust_preset:
+        values = merged(preset.config, model.config_overrides)
+        stored = recognize(values, {}, {}) if path == preset.path else Stored(config.quant.name)
+    else:
+        if model.revision and Path(path).is_dir():
+            raise ConfigError(f"model.revision={model.revision}: a folder has none; use null")
+        folder = fetch_metadata(path, model.revision)
+        values = merged(read_json(folder / "config.json"), model.config_overrides)
+        _family(config, values)  # an unknown architecture is the first thing to hear about
+        stored, on_disk = _read_stored(folder, values, random), has_weights(folder)
+    checkpoint = Checkpoint(
+        path=path,
+        revision=model.revision,
+        random_weights=random,
+        family=str(_family(config, values).target),
+        config=values,
+    )
+    try:
+        architecture = checkpoint.architecture()
+    except (TypeError, AttributeError, LookupError, ArithmeticError, ValueError) as error:
+        raise ConfigError(
+            f"the config.json of {path} holds a value that {checkpoint.family} cannot use "
+            f"({error}); correct it there or with model.config_overrides"
+        ) from error
+    return Source(checkpoint=checkpoint, architecture=architecture, stored=stored, on_disk=on_disk)
+
+
+def _read_stored(folder: Path, values: dict[str, Any], random: bool) -> Stored:
+    modelopt_file = folder / "hf_quant_config.json"
+    modelopt = read_json(modelopt_file) if modelopt_file.is_file() else {}
+    stated = modelopt or any(values.get(key) for key in QUANTIZATION_KEYS)
+    return recognize(values, modelopt, {} if stated or random else stored_tensors(folder))
+
+
+def _family(config: Config, values: dict[str, Any]) -> Option:
+    families, model_type = config.catalog.family, values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in families:
+        raise ConfigError(
+            f"model.path: the architecture model_type={model_type} is not supported; "
+            f"the supported ones are {', '.join(families)}"
+        )
+    declared("family", families[model_type])
+    return families[model_type]
