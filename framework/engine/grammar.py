@@ -27,20 +27,22 @@ class Vocabulary:
             raise ValueError(f"the checkpoint has no {tokenizer_file.name}")
         spec = msgspec.json.decode(tokenizer_file.read_bytes())
         spec["padding"] = spec["truncation"] = None
-        ids = [token["id"] for token in spec.get("added_tokens", [])]
-        # Stop tokens differ by request, so llguidance ends on a token that no model can draw.
-        end = max(size, len(spec["model"]["vocab"]), max(ids, default=0) + 1)
+        added = spec.setdefault("added_tokens", [])
+        # Stop tokens differ by request, so llguidance gets an end token that is never drawn.
+        end = max([len(spec["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        added.append({"id": end, "content": "<|end of grammar|>", "special": True, **flags})
         self.tokenizer = LLTokenizer(
-            msgspec.json.encode(spec).decode(), n_vocab=end + 1, eos_token=end
+            msgspec.json.encode(spec).decode(), n_vocab=max(size, end + 1), eos_token=end
         )
-        self._size = size
+        self._shared = min(size, end)  # the ids that both tokenizer and model have
         self.empty_mask = bytes(4 * -(-size // 32))
 
     def mask(self, matcher: LLMatcher) -> bytearray:
+        whole, bits = divmod(self._shared, 8)
         mask = bytearray(matcher.compute_bitmask())
-        whole, bits = divmod(self._size, 8)
         mask[whole] &= (1 << bits) - 1
-        mask[whole + 1 :] = bytes(len(mask) - whole - 1)
+        mask[whole + 1 :] = self.empty_mask[whole + 1 :]
         del mask[len(self.empty_mask) :]
         return mask
 

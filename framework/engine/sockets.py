@@ -36,8 +36,11 @@ class Endpoint:
         self._outbox.connect(f"ipc://{folder}/{outbox}")
         self._encode = msgspec.msgpack.Encoder().encode
 
-    def _readable(self) -> bool:
-        return bool(int(self._inbox.get(EVENTS)) & POLLIN)
+    def _read_all(self) -> list[bytes]:
+        messages = []
+        while not self._inbox.closed and int(self._inbox.get(EVENTS)) & POLLIN:
+            messages.append(self._inbox.recv(NOBLOCK))
+        return messages
 
 
 class RankEnd(Endpoint):
@@ -55,10 +58,7 @@ class RankEnd(Endpoint):
     def receive(self, timeout: float) -> list[Command]:
         if timeout > 0:
             self._inbox.poll(int(timeout * 1000) + 1)
-        commands = []
-        while self._readable():
-            commands.append(self._decode(self._inbox.recv(NOBLOCK)))
-        return commands
+        return [self._decode(message) for message in self._read_all()]
 
     def send(self, event: Event) -> None:
         self._outbox.send(self._encode(event))
@@ -86,9 +86,11 @@ class SupervisorEnd(Endpoint):
             self._outbox.send(self._encode(command), NOBLOCK)
 
     def drain(self) -> None:
-        # The descriptor signals only a change, so everything must be read each time.
-        while not self._inbox.closed and self._readable():
-            message = self._inbox.recv(NOBLOCK)
+        # The descriptor signals only a change, so everything must be read each time. Reading
+        # ends before handling starts, or a fast rank could keep the loop here for good.
+        for message in self._read_all():
+            if self._inbox.closed:
+                return
             if message == GREETING:
                 # Connected sockets need no names, and a killed server then leaves no folder.
                 shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,249 @@
+"""A toy model on a device with real page tables, and an engine around it.
+
+A position's KV is a hash of all the inputs up to it. Every step checks each slot that it would
+attend to, so a page that was never written, or was given to someone else, fails the test.
+"""
+
+import zlib
+from array import array
+
+from framework.engine.loop import Engine
+from framework.planner.plan import CachePlan, SchedulerPlan
+from framework.protocol import Control, Output, Progress, Reply, Submit, TokenLogprobs
+from framework.scheduler.scheduler import Scheduler
+from framework.scheduler.step import NOT_A_TOKEN, PADDING_PAGE, Extras, StepResult
+
+VOCABULARY = 7
+POISON = 666  # as an input, it turns the logits to NaN
+
+
+def inputs_of(request):
+    if request.embeddings is None:
+        return list(request.prompt)
+    return [-1 - value for value in array("i", request.embeddings)]
+
+
+def states_of(inputs, salt):
+    states, state = [], zlib.crc32(salt.encode())
+    for value in inputs:
+        state = zlib.crc32(b"%d," % value, state)
+        states.append(state)
+    return states
+
+
+def next_token(inputs, state):
+    return NOT_A_TOKEN if POISON in inputs else state % VOCABULARY
+
+
+def score(state):
+    return TokenLogprobs(-float(state), [], [], [])
+
+
+def pool(request, states):
+    return [float(sum(states) if request.pooling == "mean" else states[-1])]
+
+
+def expected(request):
+    """The whole reply, computed with no pages, chunks or cache."""
+    inputs, reply = inputs_of(request), Output(request.id, [], "length")
+    states = states_of(inputs, request.cache_salt)
+    if request.pooling:
+        reply.pooled = pool(request, states)
+    if request.logprobs and request.logprobs.prompt_from:
+        reply.prompt_logprobs = [score(s) for s in states[request.logprobs.prompt_from - 1 : -1]]
+    for _ in range(request.max_tokens):
+        states = states_of(inputs + reply.tokens, request.cache_salt)
+        token = next_token(inputs, states[-1])
+        if token == NOT_A_TOKEN:
+            reply.finish = "error"
+            break
+        reply.tokens.append(token)
+        if request.logprobs:
+            reply.logprobs = [*(reply.logprobs or []), score(states[-1])]
+        if token in request.stop_token_ids:
+            reply.finish = "stop"
+            break
+    if request.return_experts:
+        reply.experts = [[[state]] for state in states]
+    return reply
+
+
+class Launched:
+    def __init__(self, model, step, result):
+        self.model, self.step, self.result = model, step, result
+
+    def wait(self):
+        self.model.calls.append("wait")
+        assert self.model.in_flight.pop(0) is self
+        return self.result
+
+
+class PagedModel:
+    def __init__(self, pages, page_size, rows, budget):
+        self.pages, self.page_size, self.rows, self.budget = pages, page_size, rows, budget
+        self.kv = {}
+        self.requests, self.inputs, self.tables, self.computed = {}, {}, {}, {}
+        self.steps, self.in_flight, self.calls = [], [], []
+        self.profile = None
+
+    def forward(self, step):
+        self.calls.append("forward")
+        self.steps.append(step)
+        assert 0 < sum(step.counts) <= self.budget and min(step.counts) > 0
+        assert len(set(step.rows)) == len(step.rows)
+        for admission in step.admissions:
+            row = admission.row
+            assert 0 <= row < self.rows
+            assert not any(row in launched.step.rows for launched in self.in_flight)
+            self.requests[row] = admission.request
+            self.inputs[row] = inputs_of(admission.request) + admission.generated
+            self.tables[row], self.computed[row] = [], []
+        for row, index, pages in step.page_grants:
+            assert index == len(self.tables[row])
+            assert all(PADDING_PAGE < page <= self.pages for page in pages)
+            self.tables[row] += pages
+
+        self.states, written = [], set()
+        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
+            assert start + count <= len(self.inputs[row])
+            states = states_of(self.inputs[row][: start + count], self.requests[row].cache_salt)
+            self.states.append(states)
+            self.computed[row] += states[start:]
+            for position in range(start, start + count):
+                slot = self.slot(row, position)
+                assert slot not in written, "two sequences write one slot"
+                written.add(slot)
+                self.kv[slot] = states[position]
+        for row, states in zip(step.rows, self.states, strict=True):
+            assert [self.kv.get(self.slot(row, p)) for p in range(len(states))] == states
+
+    def slot(self, row, position):
+        return self.tables[row][position // self.page_size], position % self.page_size
+
+    def sample(self, masks):
+        self.calls.append("sample")
+        step, result = self.steps[-1], StepResult([])
+        for index, (row, states) in enumerate(zip(step.rows, self.states, strict=True)):
+            request, inputs, tokens = self.requests[row], self.inputs[row], []
+            if step.samples[index]:
+                assert len(states) == len(inputs) < len(request.prompt) + request.max_tokens
+                tokens.append(self.draw(inputs, states[-1], masks.get(index)))
+                inputs += tokens
+            result.tokens.append(tokens)
+            extras = self.extras(row, step.starts[index], states, tokens)
+            if extras != Extras():
+                result.extras[index] = extras
+        self.in_flight.append(Launched(self, step, result))
+        return self.in_flight[-1]
+
+    def draw(self, inputs, state, mask):
+        if mask is None:
+            return next_token(inputs, state)
+        bits = int.from_bytes(mask, "little")
+        above = bits >> (skipped := state % bits.bit_length())
+        return skipped + (above & -above).bit_length() - 1
+
+    def extras(self, row, start, states, tokens):
+        request, extras = self.requests[row], Extras()
+        length = len(request.prompt)
+        if request.logprobs and tokens:
+            extras.logprobs = [score(states[-1])]
+        if request.logprobs and request.logprobs.prompt_from:
+            first = max(start + 1, request.logprobs.prompt_from)
+            scored = range(first, min(len(states), length - 1) + 1)
+            extras.prompt_logprobs = [score(states[position - 1]) for position in scored]
+        if request.pooling and start < length <= len(states):
+            extras.pooled = pool(request, self.computed[row])
+        if request.return_experts:
+            extras.experts = [[[state]] for state in states[start:]]
+        return extras
+
+    def hash_embeddings(self, embeddings):
+        return array("i", embeddings).tolist()  # small numbers, which token ids also are
+
+    def start_profile(self, folder):
+        self.profile = folder
+
+    def stop_profile(self):
+        if self.profile is None:
+            raise RuntimeError("no profile is running")
+        self.profile = None
+
+
+class Rig:
+    """An engine, and the channel to it. Replies are collected from their outputs."""
+
+    def __init__(self, pages=64, page_size=4, rows=8, budget=32, reuse=True, **engine_options):
+        self.scheduler = Scheduler(
+            SchedulerPlan(max_batch_tokens=budget, max_running=rows, watchdog_seconds=60),
+            CachePlan(reuse_prefixes=reuse, page_size=page_size, pool_tokens=None),
+            pages * page_size,
+        )
+        self.model = PagedModel(pages, page_size, rows, budget)
+        self.engine = Engine(self.scheduler, self.model, self, **engine_options)
+        self.commands, self.events = [], []
+        self.requests, self.replies, self.cached = {}, {}, {}
+
+    def receive(self, timeout):
+        commands, self.commands = self.commands, []
+        return commands
+
+    def send(self, event):
+        self.events.append(event)
+        if isinstance(event, Progress):
+            self.stats = event.stats
+            for output in event.outputs:
+                self.collect(output)
+
+    def collect(self, output):
+        first = output.id not in self.replies
+        assert (output.cached_tokens is not None) == first
+        if first:
+            self.cached[output.id] = output.cached_tokens
+            self.replies[output.id] = Output(
+                output.id, [], prompt_logprobs=output.prompt_logprobs, pooled=output.pooled
+            )
+        else:
+            assert output.prompt_logprobs is None and output.pooled is None
+        reply = self.replies[output.id]
+        assert reply.finish is None, "an output followed the last"
+        reply.tokens += output.tokens
+        reply.finish, reply.error, reply.experts = output.finish, output.error, output.experts
+        if output.logprobs:
+            reply.logprobs = (reply.logprobs or []) + output.logprobs
+
+    def submit(self, prompt, max_tokens, **fields):
+        request = Submit(
+            id=len(self.requests), prompt=list(prompt), max_tokens=max_tokens, **fields
+        )
+        self.requests[request.id] = request
+        self.commands.append(request)
+        return request.id
+
+    def control(self, operation, argument=""):
+        self.commands.append(Control(0, operation, argument))
+        self.turn()
+        return [event for event in self.events if isinstance(event, Reply)][-1].error
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.engine.turn()
+
+    def run(self):
+        for _ in range(20_000):
+            self.turn()
+            if self.engine.idle:
+                assert self.stats.held_pages == self.stats.running == self.stats.queued == 0
+                return
+        raise AssertionError("the engine hangs")
+
+    def check_replies(self):
+        """Every request has ended, with what it would get alone, or a part of it if aborted."""
+        for request in self.requests.values():
+            reply, wanted = self.replies[request.id], expected(request)
+            if reply.finish == "abort":
+                assert reply.tokens == wanted.tokens[: len(reply.tokens)]
+            elif wanted.finish == "error":
+                assert (reply.finish, reply.tokens) == ("error", wanted.tokens) and reply.error
+            else:
+                assert reply == wanted
