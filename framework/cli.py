@@ -58,7 +58,8 @@ def _run(arguments: Sequence[str]) -> int:
         if config.task.name == "serve" and getattr(config, key) is not None:
             raise ConfigError(f"{key} has no effect on task=serve; add task=generate")
     _check_output(config.output)
-    _warn_of_name_clash()
+    if config.task.name != "plan":  # which loads no kernel
+        _warn_of_name_clash()
     if run_folder:
         _enter(run_folder)
     declared("task", Option(name=config.task.name, target=config.task.target))(config)
@@ -120,7 +121,8 @@ def _warn_of_name_clash() -> None:
         return
     logger.warning(
         "Hugging Face's `kernels` %s is installed, and shares its name with a package of ours. "
-        "Give Partita an environment of its own, as scripts/install does.",
+        "Give Partita an environment of its own, and run `pip uninstall kernels` there: "
+        "transformers brings it along, but works without it.",
         version,
     )
 

@@ -81,8 +81,8 @@ def run_job(job: Job, config_dirs: Sequence[str], keys: dict[str, str]) -> int:
 def _values(assignment: Assignment, library: Library) -> list[str]:
     if assignment.literal or not (parsed := assignment.parse()).is_sweep_override():
         return [assignment.text]
-    if isinstance(parsed._value, Glob):
-        values = parsed._value.filter(library.options(assignment.key))
+    if isinstance(pattern := parsed.value(), Glob):
+        values = pattern.filter(library.options(assignment.key))
     elif parsed.is_discrete_sweep():
         values = [str(value) for value in parsed.sweep_iterator(Transformer.str)]
     else:

@@ -27,7 +27,6 @@ def make_plan(config: Config) -> Plan:
     elif config.model.preset is None or draft.checkpoint.random_weights:
         return draft
     # Real weights are read by their own config.json, not by the preset's copy of it.
-    find_hardware(config)
     return check(config, trust_preset=draft.checkpoint.random_weights).plan
 
 

@@ -1,0 +1,145 @@
+"""An assessment as text for people, and as plain values for programs."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from framework.config.schema import Config
+from framework.planner.assessment import Assessment
+from framework.planner.declarations import declared
+from framework.planner.memory import format_bytes
+from framework.planner.plan import Quantization
+from framework.planner.roofline import roofline
+from framework.planner.weights import Layout
+
+FIGURES = (
+    "download_bytes",
+    "budget_bytes_per_rank",
+    "weight_bytes_per_rank",
+    "workspace_bytes_per_rank",
+    "kv_bytes_per_token_per_rank",
+    "kv_tokens",
+    "roofline",
+    "plan",
+)
+
+
+def as_values(config: Config, assessment: Assessment | None) -> dict[str, Any]:
+    """The same keys in every case: an unsupported config has nulls."""
+    if assessment is None:
+        return {"fits": False} | dict.fromkeys(FIGURES)
+    memory = assessment.memory
+    limits = roofline(assessment) if memory.fits else None
+    return {
+        "fits": memory.fits,
+        "download_bytes": _download_bytes(config, assessment),
+        "budget_bytes_per_rank": memory.budget_bytes,
+        "weight_bytes_per_rank": memory.weight_bytes,
+        "workspace_bytes_per_rank": memory.workspace_bytes,
+        "kv_bytes_per_token_per_rank": memory.token_bytes,
+        "kv_tokens": memory.pool_tokens,
+        "roofline": limits and asdict(limits),
+        "plan": msgspec.to_builtins(assessment.plan),
+    }
+
+
+def as_text(config: Config, assessment: Assessment) -> str:
+    sections = [
+        _section("Checkpoint", _checkpoint_rows(config, assessment)),
+        _section("Choices", _choice_rows(assessment)),
+        _section(
+            f"Memory of each rank, on the {assessment.hardware.name}", _memory_rows(assessment)
+        ),
+    ]
+    if assessment.memory.fits and (limits := roofline(assessment)):
+        rows = [
+            ("prefill", f"{limits.prefill:,}"),
+            ("decode, 1 request", f"{limits.decode_alone:,}"),
+            (f"decode, {limits.batch} requests", f"{limits.decode_batched:,}"),
+        ]
+        title = (
+            f"Roofline, an estimate: at most so many tokens/s at a context of {limits.context:,}"
+        )
+        sections.append(_section(title, rows))
+    return "\n".join(sections)
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> str:
+    width = max(len(row[1]) for row in rows)
+    lines = (f"  {key:28}{value:{width}}  {''.join(note)}".rstrip() for key, value, *note in rows)
+    return "\n".join([title, *lines, ""])
+
+
+def _download_bytes(config: Config, assessment: Assessment) -> int:
+    """From the shapes, since the hub is not asked. Unused draft layers are left out."""
+    source = assessment.source
+    if source.on_disk or source.checkpoint.random_weights:
+        return 0
+    values = source.checkpoint.config
+    wide = (values.get("dtype") or values.get("torch_dtype")) == "float32"
+    stored = Quantization(name=source.stored.format, skip=source.stored.skip)
+    format = declared("quant", config.catalog.quant[stored.name])
+    return Layout(
+        source.architecture, stored, format, "float32" if wide else "bfloat16"
+    ).rank_bytes(1)
+
+
+def _checkpoint_rows(config: Config, assessment: Assessment) -> list[tuple[str, str]]:
+    source, quantization = assessment.source, assessment.plan.quantization
+    checkpoint = source.checkpoint
+    download = f"about {format_bytes(_download_bytes(config, assessment))}"
+    if checkpoint.random_weights or source.on_disk:
+        download = "none: the weights are " + ("random" if checkpoint.random_weights else "on disk")
+    elif source.on_disk is None:
+        download += ", unless it is cached"
+    elif checkpoint.path.startswith("/"):
+        download = "none, but the folder lacks safetensors weights"
+    stored = quantization.stored.replace("none", "unquantised")
+    if quantization.name != quantization.stored:
+        stored += f", converted to quant={quantization.name} on load"
+    return [
+        ("path", checkpoint.path + (f" at {checkpoint.revision}" if checkpoint.revision else "")),
+        ("architecture", checkpoint.config["model_type"]),
+        ("stored as", stored),
+        ("download", download),
+    ]
+
+
+def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
+    plan = assessment.plan
+    values = {
+        "device": plan.device,
+        "dtype": plan.dtype,
+        "quant": plan.quantization.name,
+        "ops": plan.ops.name,
+        "attention": plan.attention.name,
+        "moe": plan.moe.name,
+        "sampler": plan.sampler.name,
+        "cuda_graphs": str(plan.cuda_graphs).lower(),
+        "model.max_len": plan.max_len,
+        "cache.page_size": plan.cache.page_size,
+        "cache.pool_tokens": assessment.memory.pool_tokens,
+        "scheduler.max_batch_tokens": plan.scheduler.max_batch_tokens,
+        "scheduler.max_running": plan.scheduler.max_running,
+    }
+    return [(key, str(value), plan.reasons[key]) for key, value in values.items()]
+
+
+def _memory_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
+    plan, memory = assessment.plan, assessment.memory
+    tokens = memory.pool_tokens
+    lengths = sorted(
+        {min(length, plan.max_len, tokens or length) for length in (2048, plan.max_len)}
+    )
+    requests = ", or ".join(f"{tokens // length:,} of {length:,} tokens" for length in lengths)
+    whole = f"of {format_bytes(assessment.hardware.memory_bytes)}, with tp={plan.tp}"
+    pool = f"{tokens:,} tokens of {format_bytes(memory.token_bytes)}"
+    return [
+        ("budget", format_bytes(memory.budget_bytes), whole),
+        ("weights", format_bytes(memory.weight_bytes), ""),
+        ("workspace", format_bytes(memory.workspace_bytes), "an estimate"),
+        ("KV pool", format_bytes(tokens * memory.token_bytes), pool),
+        ("requests that it holds", "", requests),
+    ]

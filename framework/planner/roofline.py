@@ -1,0 +1,77 @@
+"""Upper bounds on speed, from bytes read and products computed. Launches and links are free."""
+
+from dataclasses import dataclass
+
+from framework.architecture import Attention, LatentAttention, Projection, Shard
+from framework.planner.assessment import Assessment
+from framework.planner.weights import DTYPE_BYTES, distinct_weights
+
+CONTEXT = 1024  # tokens in each sequence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """Tokens a second, at `context` tokens a sequence."""
+
+    context: int
+    batch: int
+    prefill: int
+    decode_alone: int
+    decode_batched: int
+
+
+def roofline(assessment: Assessment) -> Roofline | None:
+    """None where the hardware's rates for this dtype are not known."""
+    plan, gpu = assessment.plan, assessment.hardware.gpu
+    if not (gpu and gpu.terabytes_per_second and gpu.teraflops_16bit) or plan.dtype == "float32":
+        return None
+    bandwidth, wide = gpu.terabytes_per_second * 1e12, gpu.teraflops_16bit * 1e12
+    narrow = (gpu.teraflops_8bit or gpu.teraflops_16bit) * 1e12
+    context = min(CONTEXT, plan.max_len)
+    batch = max(1, min(plan.scheduler.max_running, assessment.memory.pool_tokens // context))
+    layout, shard = assessment.layout, Shard(0, plan.tp)
+    architecture = layout.architecture
+    projections = [(w, m) for w, m in distinct_weights(architecture) if isinstance(w, Projection)]
+
+    def weight_seconds(tokens: int, sequences: int) -> float:
+        read = compute = 0.0
+        for weight, moe in projections:
+            if weight.split == "vocabulary" and weight != architecture.head:
+                continue  # an embedding is looked up, not multiplied
+            rows = sequences if weight.split == "vocabulary" else tokens
+            copies = 1.0
+            if moe:  # tokens hit experts uniformly
+                copies = moe.experts * (1 - (1 - moe.routing.top_k / moe.experts) ** tokens)
+                rows *= moe.routing.top_k
+            read += copies * layout.bytes_of(weight, plan.tp) / bandwidth
+            flops = 2 * rows * len(weight.rows(shard)) * len(weight.columns(shard))
+            compute += flops / (narrow if plan.quantization.applies_to(weight) else wide)
+        return max(read, compute)
+
+    def decode(sequences: int) -> int:
+        values = sum(a.cached_values(shard) * _seen(a, context) for a in architecture.attentions)
+        attention = sequences * values * DTYPE_BYTES[plan.dtype] / bandwidth
+        return round(sequences / (weight_seconds(sequences, sequences) + attention))
+
+    tokens = plan.scheduler.max_batch_tokens
+    flops = sum(_pair_flops(a) * _seen(a, context // 2) for a in architecture.attentions)
+    seconds = weight_seconds(tokens, -(-tokens // context)) + tokens * flops / plan.tp / wide
+    return Roofline(
+        context=context,
+        batch=batch,
+        prefill=round(tokens / seconds),
+        decode_alone=decode(1),
+        decode_batched=decode(batch),
+    )
+
+
+def _seen(attention: Attention | LatentAttention, context: int) -> int:
+    window = attention.window if isinstance(attention, Attention) else None
+    return min(context, window or context)
+
+
+def _pair_flops(attention: Attention | LatentAttention) -> int:
+    """For one query token and one key token, over all heads."""
+    if isinstance(attention, Attention):
+        return 4 * attention.heads * attention.head_dim
+    return 2 * attention.heads * (attention.plain_dim + attention.rope_dim + attention.value_dim)
