@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from framework.checkpoint import fetch_metadata
 from framework.engine.grammar import GrammarCompiler
 from framework.engine.loop import Engine
 from framework.engine.process import die_with_parent, is_orphan
@@ -65,7 +66,5 @@ def _serve(build: Build, channel: RankEnd) -> NoReturn:
 
 
 def _vocabulary(plan: Plan) -> tuple[Path, int]:
-    from framework.checkpoint import fetch_metadata  # the hub client is slow to import
-
     folder = fetch_metadata(plan.checkpoint.path, plan.checkpoint.revision)
     return folder / "tokenizer.json", plan.checkpoint.architecture().vocabulary

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from framework.protocol import Abort, LogprobsRequest, Submit
@@ -154,4 +156,24 @@ def test_prompt_results_are_whole_after_preemption(fields, reuse, prompt_length)
     rig.run()
     admissions = [admission for step in rig.model.steps for admission in step.admissions]
     assert bool(admissions[2].generated) == (prompt_length == 8)  # else it was still prefilling
+    rig.check_replies()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_result_is_right_in_a_pool_that_thrashes(seed):
+    draw = random.Random(seed)
+    rig = Rig(24, 2, rows=5, budget=5, reuse=seed % 3 > 0, steps_in_flight=1 + seed // 4)
+    for _ in range(40):
+        prompt = [draw.randrange(2)] * draw.randrange(12) + draw.choices(range(9), k=9)
+        rig.submit(
+            prompt,
+            draw.randrange(25),
+            priority=draw.randrange(2),
+            logprobs=LogprobsRequest(prompt_from=draw.choice([None, 1, 6])),
+            pooling=draw.choice([None, "last", "mean"]),
+            return_experts=draw.random() < 0.5,
+        )
+        rig.turn(draw.randrange(8))
+    rig.run()
+    assert rig.stats.preemptions >= 5
     rig.check_replies()
