@@ -6,7 +6,7 @@ from framework.errors import ConfigError
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Bounds on one call. The Python API and `task=generate` keep to them too."""
+    """Bounds on one call. The Python API keeps to all but `prompts` and `sequences`."""
 
     body_bytes: int = 32 * 2**20
     json_depth: int = 64

@@ -1,0 +1,65 @@
+"""One caller's request as it runs: its choices, and the wait for their output."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from framework.frontend.choice import Choice, Delta
+from framework.frontend.errors import CallError
+from framework.frontend.gate import Admitted
+from framework.frontend.tokenizer import Tokenizer
+
+
+class Call:
+    """Output gathers in the choices until it is read, so a slow reader gets larger deltas."""
+
+    def __init__(
+        self, name: str, admitted: Sequence[Admitted], tokenizer: Tokenizer | None, arrived: float
+    ) -> None:
+        self.name = name
+        self.arrived = arrived
+        samples = (each for each in admitted for _ in range(each.job.params.n))
+        self.choices = [Choice(self, index, each, tokenizer) for index, each in enumerate(samples)]
+        self.running = len(self.choices)
+        self.streamed = False
+        self.error: CallError | None = None
+        self.unread: list[Choice] = []
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.arrived
+
+    @property
+    def over(self) -> bool:
+        """Whether a stream has nothing more to read."""
+        return not self.running and not self.unread and not self.error
+
+    async def wait(self) -> None:
+        """Until a stream has something to read, or raise why it never will."""
+        self.streamed = True
+        while not self.unread and not self.error:
+            await self._sleep()
+        if self.error:
+            raise self.error
+
+    def read(self) -> list[Delta]:
+        unread, self.unread = self.unread, []
+        return [choice.read() for choice in unread]
+
+    async def collect(self) -> list[Delta]:
+        """Each choice's whole output."""
+        while self.running and not self.error:
+            await self._sleep()
+        if self.error:
+            raise self.error
+        return [choice.read() for choice in self.choices]
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _sleep(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter

@@ -1,0 +1,1 @@
+"""Conversations: messages to a prompt, and a reply to content, reasoning and tool calls."""

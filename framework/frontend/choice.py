@@ -1,0 +1,129 @@
+"""One sequence's output. The only path from tokens to text, stops and tool calls."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct
+
+from framework.frontend.chat.reply import ReplyParser
+from framework.frontend.chat.tool_parser import CallDelta
+from framework.frontend.detokenizer import Detokenizer
+from framework.frontend.gate import Admitted
+from framework.frontend.request import as_list
+from framework.frontend.stops import Stops
+from framework.frontend.tokenizer import Tokenizer
+from framework.protocol import Output, TokenLogprobs
+
+if TYPE_CHECKING:
+    from framework.frontend.call import Call
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+
+
+class Delta(Struct, gc=False):
+    """All that a choice has gained since it was last read. Read once, it is the whole reply."""
+
+    choice: "Choice"
+    first: bool
+    tokens: list[int]
+    logprobs: list[TokenLogprobs]
+    text: str
+    finish: FinishReason | None
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+
+
+class Choice:
+    def __init__(
+        self, call: "Call", index: int, admitted: Admitted, tokenizer: Tokenizer | None
+    ) -> None:
+        self.call, self.index, self.admitted = call, index, admitted
+        self.id = 0  # the engine's, once submitted
+        self.prompt = admitted.submit.prompt
+        self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.cached_tokens = 0
+        self.pooled: list[float] = []
+        self.experts: list[list[list[int]]] = []
+        self.finish: FinishReason | None = None
+        self.matched: int | str | None = None  # the token or text that stopped it
+        self.first_token_at = 0.0
+        self.unread = False
+        self._text: list[str] = []  # not read yet
+        self._tokens_read: int | None = None  # None before the first read
+
+        params, reply = admitted.job.params, admitted.reply
+        markers = reply.markers if reply else ()
+        self._parser = ReplyParser(reply) if reply and markers else None
+        self._detokenizer = self._stops = None
+        if tokenizer:
+            self._detokenizer = Detokenizer(tokenizer.pieces(params.skip_special_tokens, markers))
+        self._keep_stop = params.include_stop_str_in_output
+        if params.stop or admitted.stop_patterns:
+            strings = as_list(params.stop or [])
+            self._stops = Stops(strings, admitted.stop_patterns, self._keep_stop)
+
+    def add(self, output: Output) -> bool:
+        """Take a step's output. True if a stop was found, so that the engine must be told."""
+        if self.matched is not None:  # stopped already, and waiting only for the experts
+            if output.finish:
+                self.experts = (output.experts or [])[: len(self.prompt) + len(self.tokens) - 1]
+                self.finish = "stop"
+            return False
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+        if output.prompt_logprobs:
+            self.prompt_logprobs = output.prompt_logprobs
+        if output.logprobs:
+            self.logprobs += output.logprobs
+        if output.finish:
+            self._add_last(output)
+            return False
+        for token in output.tokens:
+            if self._add_token(token):
+                self.finish = None if self.admitted.submit.return_experts else "stop"
+                return True
+        return False
+
+    def read(self) -> Delta:
+        start, self._tokens_read, self.unread = self._tokens_read, len(self.tokens), False
+        text = "".join(self._text)
+        self._text.clear()
+        first = start is None
+        delta = Delta(self, first, self.tokens[start:], self.logprobs[start:], text, self.finish)
+        if self._parser:
+            delta.reasoning, delta.text, delta.calls = self._parser.feed(text, bool(self.finish))
+            if self.finish == "stop" and self._parser.made_calls:
+                delta.finish = "tool_calls"
+        return delta
+
+    def _add_token(self, token: int) -> bool:
+        self.tokens.append(token)
+        if self._detokenizer is None:
+            return False
+        text = self._detokenizer.add(token)
+        if self._stops is None:
+            self._text.append(text)
+            return False
+        armed = len(self.tokens) >= self.admitted.submit.min_tokens
+        self._text.append(self._stops.add(text, armed))
+        self.matched = self._stops.matched
+        if self.matched is not None:
+            del self.logprobs[len(self.tokens) :]
+        return self.matched is not None
+
+    def _add_last(self, output: Output) -> None:
+        assert output.finish not in (None, "error")
+        tokens = output.tokens
+        stop_ids = self.admitted.submit.stop_token_ids if output.finish == "stop" else ()
+        stop_token = tokens[-1] if tokens and tokens[-1] in stop_ids else None
+        unspoken = stop_token is not None and not self._keep_stop
+        if any(map(self._add_token, tokens[:-1] if unspoken else tokens)):
+            self.finish = "stop"
+        else:
+            self.tokens += tokens[-1:] if unspoken else ()
+            self._text += [part.flush() for part in (self._stops, self._detokenizer) if part]
+            self.finish, self.matched = output.finish, stop_token
+        self.pooled = output.pooled or []
+        self.experts = (output.experts or [])[: len(self.prompt) + max(len(self.tokens) - 1, 0)]

@@ -1,0 +1,86 @@
+"""From a caller's JSON to typed values, with refusals that name the field."""
+
+import json
+import math
+import re
+from array import array
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+
+from framework.frontend.errors import RequestError, shown
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
+
+
+def decode_json(data: bytes, max_depth: int, field: str = "body") -> Any:
+    if _deeper_than(data, max_depth):
+        raise RequestError(field, f"nests deeper than {max_depth} (server.limits.json_depth)")
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        problem = str(error)
+    try:
+        # The standard parser lets NaN and lone surrogates in, so their field can be found.
+        lenient = json.loads(data.decode())
+    except UnicodeDecodeError:
+        raise RequestError(field, "is not UTF-8") from None
+    except (ValueError, RecursionError):
+        lenient = None
+    check_plain(lenient, max_depth, "" if isinstance(lenient, dict) else field)
+    raise RequestError(field, f"is not valid JSON ({problem})")
+
+
+def check_plain(value: Any, max_depth: int, field: str = "") -> None:
+    """Refuse what strict JSON could not carry: NaN, infinities and half characters."""
+    if max_depth < 0:
+        raise RequestError(field, "nests too deeply (server.limits.json_depth)")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise RequestError(field, f"must be a finite number, not {value}")
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise RequestError(field or "body", "holds half a surrogate pair, which is not text")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            check_plain(key, max_depth, field)
+            check_plain(item, max_depth - 1, f"{field}.{key}" if field else str(key))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            if type(item) is not int:
+                check_plain(item, max_depth - 1, f"{field}[{index}]")
+
+
+def convert(value: Any, kind: type[T], field: str = "") -> T:
+    """`value` as `kind`. In an object, a null counts as absent."""
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if item is not None}
+    try:
+        return msgspec.convert(value, kind, str_keys=_has_text_keys(value))
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+    except OverflowError:
+        problem, place = "holds a number that is too large", ""
+    path = field + place.rpartition("`$")[2].rstrip("`").replace("[...]", "")
+    if named := _NAMED_FIELD.fullmatch(problem):
+        path += f".{shown(named[2])[1:-1]}"
+        problem = "is not supported" if named[1] == "contains unknown" else "is required"
+    raise RequestError(path.lstrip(".") or "body", problem[0].lower() + problem[1:200])
+
+
+def _has_text_keys(value: Any) -> bool:
+    """JSON spells the token ids of `logit_bias` as text; Python callers need not."""
+    bias = value.get("logit_bias") if isinstance(value, dict) else None
+    return isinstance(bias, dict) and all(isinstance(key, str) for key in bias)
+
+
+def _deeper_than(data: bytes, limit: int) -> bool:
+    if data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_STRUCTURE)
+    outside_strings = b"".join(marks.split(b'"')[::2])
+    return any(map(limit.__lt__, accumulate(array("b", outside_strings))))

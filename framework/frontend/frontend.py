@@ -1,0 +1,179 @@
+"""Runs admitted calls on the engine, and hands each step's output to their choices."""
+
+import itertools
+import random
+import time
+from collections.abc import Iterable, Sequence
+
+from msgspec import structs
+
+from framework.config.server import Limits
+from framework.frontend.call import Call
+from framework.frontend.choice import Choice
+from framework.frontend.errors import CallError, RequestError, Unavailable, shown
+from framework.frontend.gate import Gate
+from framework.frontend.metrics import Metrics
+from framework.frontend.model import ServedModel
+from framework.frontend.pacer import Pacer
+from framework.frontend.request import Job
+from framework.protocol import Abort, EngineLink, Progress, Ready
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps sample 1 of seed 0 apart from sample 0 of seed 1
+_GRAMMAR_FAULT = "grammar: "  # how the engine starts the message of a grammar's failure
+
+
+class Frontend:
+    """All of it runs on one asyncio loop."""
+
+    def __init__(
+        self,
+        link: EngineLink,
+        model: ServedModel,
+        ready: Ready,
+        limits: Limits,
+        max_running: int,
+        max_queued: int | None,
+    ) -> None:
+        self.model, self.ready, self.limits = model, ready, limits
+        self.gate = Gate(model, ready.max_len, limits)
+        self.metrics = Metrics()
+        self.paused = False
+        self._link = link
+        self._max_running, self._max_queued = max_running, max_queued
+        self._open: dict[int, Choice] = {}
+        self._ids = itertools.count()
+        self._seeds = random.Random()
+        self._pacer = Pacer()
+        self._closed: CallError | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self._closed is None and self._link.healthy
+
+    async def submit(self, jobs: Sequence[Job], name: str) -> Call:
+        """Start all of the jobs or none. The caller must `release` the call in the end."""
+        arrived = time.monotonic()
+        self._check_room()
+        admitted = await self.gate.admit(jobs)
+        self._check_room()  # admission may have waited for a thread
+        call = Call(name, admitted, self.model.tokenizer, arrived)
+        choices = iter(call.choices)
+        for each in admitted:
+            params = each.job.params
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            for sample, choice in enumerate(itertools.islice(choices, params.n)):
+                self._start(choice, (seed + sample * _SEED_STRIDE) % 2**64)
+        return call
+
+    def release(self, call: Call) -> None:
+        """Free whatever the call still holds in the engine."""
+        if call.running:
+            self.fail(call, CallError("the call was abandoned", 499), "abort")
+
+    def abort(self, name: str | None) -> None:
+        """End the calls or prompts of this name, or all for None, with what they have so far."""
+        self._abort(
+            choice
+            for choice in self._open.values()
+            if name is None or (name and name in (choice.call.name, choice.admitted.job.name))
+        )
+
+    def fail(self, call: Call, error: CallError, reason: str = "error") -> None:
+        unfinished = [choice for choice in call.choices if self._open.pop(choice.id, None)]
+        self._abort(unfinished)
+        self.metrics.finished[reason] += len(unfinished)
+        call.running, call.error = 0, call.error or error
+        call.wake()
+
+    async def pause(self, mode: str) -> None:
+        if mode not in ("abort", "in_place"):
+            raise RequestError("mode", f"must be abort or in_place, not {shown(mode)}")
+        if mode == "abort":
+            self.abort(None)
+        await self.control("pause")
+        self.paused = True
+
+    async def resume(self) -> None:
+        await self.control("resume")
+        self.paused = False
+
+    async def control(self, operation: str, argument: str = "") -> None:
+        if refusal := await self._link.control(operation, argument):
+            raise CallError(refusal, 400 if self._link.healthy else 503)
+
+    def close(self, error: CallError) -> None:
+        """Fail the open calls, and refuse all later ones."""
+        self._closed = self._closed or error
+        for call in {choice.call for choice in self._open.values()}:
+            self.fail(call, CallError(str(error), error.status))
+        self.gate.close()
+
+    def on_progress(self, progress: Progress) -> None:
+        metrics, due = self.metrics, self._pacer.due
+        metrics.stats = progress.stats
+        now, generated = time.monotonic(), 0
+        for output in progress.outputs:
+            generated += len(output.tokens)
+            if (choice := self._open.get(output.id)) is None:
+                continue
+            call = choice.call
+            if output.finish == "error":
+                self.fail(call, _engine_error(choice, output.error or ""))
+                continue
+            if choice.add(output):
+                self._abort([choice])
+            if not choice.unread:
+                choice.unread = True
+                call.unread.append(choice)
+            if not choice.first_token_at and choice.tokens:
+                choice.first_token_at = now
+                metrics.first_token.observe(now - call.arrived)
+                if call.streamed:
+                    call.wake()
+            elif call.streamed:
+                due.add(call)
+            if choice.finish:
+                self._finish(choice, now)
+        metrics.generated_tokens += generated
+        self._pacer.release()
+
+    def _start(self, choice: Choice, seed: int) -> None:
+        submit = choice.admitted.submit
+        choice.id = next(self._ids)
+        sampling = structs.replace(submit.sampling, seed=seed)
+        self._link.send(structs.replace(submit, id=choice.id, sampling=sampling))
+        self._open[choice.id] = choice
+        self.metrics.prompt_tokens += len(submit.prompt)
+
+    def _finish(self, choice: Choice, now: float) -> None:
+        call, metrics = choice.call, self.metrics
+        del self._open[choice.id]
+        call.running -= 1
+        if call.streamed or not call.running:
+            call.wake()
+        metrics.finished[str(choice.finish)] += 1
+        metrics.duration.observe(now - call.arrived)
+        if len(choice.tokens) > 1:
+            metrics.per_token.observe((now - choice.first_token_at) / (len(choice.tokens) - 1))
+
+    def _abort(self, choices: Iterable[Choice]) -> None:
+        if ids := [choice.id for choice in choices]:
+            self._link.send(Abort(ids))
+
+    def _check_room(self) -> None:
+        if self._closed:
+            raise Unavailable(str(self._closed))
+        if self._max_queued is None:
+            return
+        # The engine's count lags behind a burst; what exceeds the batch must be waiting too.
+        beyond_batch = len(self._open) - self._max_running
+        queued = min(self.metrics.stats.queued, len(self._open))
+        if max(beyond_batch, queued or -1) >= self._max_queued:
+            raise Unavailable(f"the queue is full (scheduler.max_queued={self._max_queued})")
+
+
+def _engine_error(choice: Choice, message: str) -> CallError:
+    if message.startswith(_GRAMMAR_FAULT):
+        problem = f"is not a usable grammar: {message.removeprefix(_GRAMMAR_FAULT)[:500]}"
+        return RequestError(choice.admitted.grammar_field, problem)
+    return CallError(message, 500)

@@ -1,0 +1,184 @@
+"""The one gate for every route and the Python API. Past it, no input can fail a step."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from framework.config.server import Limits
+from framework.frontend.chat.messages import Chat
+from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.chat.reply_grammar import ReplyGrammar
+from framework.frontend.errors import RequestError
+from framework.frontend.grammars import GRAMMAR_FIELDS, Grammars
+from framework.frontend.model import ServedModel
+from framework.frontend.prompts import EncodedPrompt, effort, encode_prompt
+from framework.frontend.request import Job, Params, as_list
+from framework.frontend.sampling import check_range, check_token_ids, resolve_sampling
+from framework.frontend.stops import Pattern
+from framework.protocol import Grammar, LogprobsRequest, Sampling, Submit
+
+_INLINE_EFFORT = 1024  # under a millisecond, which is less than a thread would add
+_LONGEST_SALT = 1024
+
+
+@dataclass(slots=True)
+class Admitted:
+    """A job that is safe to run."""
+
+    job: Job
+    submit: Submit  # but for each sequence's id and seed
+    reply: ReplyFormat | None
+    stop_patterns: dict[str, Pattern]
+    grammar_field: str  # to blame if the engine cannot follow the grammar
+
+
+@dataclass(slots=True)
+class _Checked:
+    """What follows from `Params` alone, and so is shared by a batch of prompts."""
+
+    sampling: Sampling
+    stop_token_ids: tuple[int, ...]
+    stop_patterns: dict[str, Pattern]
+    grammar: Grammar | None
+
+
+class Gate:
+    def __init__(self, model: ServedModel, max_len: int, limits: Limits) -> None:
+        self._model, self._max_len, self._limits = model, max_len, limits
+        self._eos_ids = model.eos_ids
+        self._sampling_defaults = model.defaults.sampling()
+        self._grammars = Grammars(limits)
+
+    async def admit(self, jobs: Sequence[Job]) -> list[Admitted]:
+        """All of the jobs, or a refusal. The cheap checks come first."""
+        self.check_count(len(jobs))
+        checked: dict[int, _Checked] = {}
+        for job in jobs:
+            if id(job.params) not in checked:
+                checked[id(job.params)] = await self._check_params(job.params)
+            self._check_extras(job)
+        if (count := sum(job.params.n for job in jobs)) > (most := self._limits.sequences):
+            problem = f"asks for {count} replies in all, over {most} (server.limits.sequences)"
+            raise RequestError("n", problem)
+        prompts = await self.encode(jobs, self._max_len)
+        pairs = zip(jobs, prompts, strict=True)
+        return [await self._admit(job, prompt, checked[id(job.params)]) for job, prompt in pairs]
+
+    def check_count(self, prompts: int) -> None:
+        if not prompts:
+            raise RequestError("prompt", "must not be empty")
+        if prompts > (most := self._limits.prompts):
+            problem = f"has {prompts} prompts, over {most} (server.limits.prompts)"
+            raise RequestError("prompt", problem)
+
+    async def encode(self, jobs: Sequence[Job], max_len: int) -> list[EncodedPrompt]:
+        def encode_all() -> list[EncodedPrompt]:
+            return [encode_prompt(job, self._model, max_len) for job in jobs]
+
+        if sum(effort(job.prompt) + 16 for job in jobs) <= _INLINE_EFFORT:
+            return encode_all()
+        return await asyncio.to_thread(encode_all)
+
+    def close(self) -> None:
+        self._grammars.close()
+
+    async def _admit(self, job: Job, prompt: EncodedPrompt, checked: _Checked) -> Admitted:
+        params, grammar = job.params, checked.grammar
+        field = GRAMMAR_FIELDS[grammar.kind] if grammar else "tools"
+        if isinstance(job.prompt, Chat):
+            grammar = await self._chat_grammar(job.prompt, prompt, grammar, field)
+        if grammar and params.min_tokens:
+            raise RequestError("min_tokens", "cannot be used with a grammar, which ends the reply")
+        submit = Submit(
+            id=0,
+            prompt=prompt.ids,
+            max_tokens=self._max_tokens(job, len(prompt.ids)),
+            min_tokens=params.min_tokens,
+            stop_token_ids=checked.stop_token_ids,
+            sampling=checked.sampling,
+            logprobs=_within_prompt(job.logprobs, len(prompt.ids)),
+            grammar=grammar,
+            pooling=job.pooling,
+            embeddings=prompt.embeddings,
+            return_experts=job.return_experts,
+            cache_salt=params.cache_salt,
+            priority=params.priority,
+        )
+        return Admitted(job, submit, prompt.reply, checked.stop_patterns, field)
+
+    async def _check_params(self, params: Params) -> _Checked:
+        model, limits = self._model, self._limits
+        check_range("n", params.n, 1, limits.n, "server.limits.n")
+        check_range("priority", params.priority, -(2**31), 2**31 - 1)
+        if len(params.cache_salt) > _LONGEST_SALT:
+            raise RequestError("cache_salt", f"is longer than {_LONGEST_SALT} characters")
+        sampling = resolve_sampling(params, self._sampling_defaults, model.vocabulary)
+        stop_ids = () if params.ignore_eos else self._eos_ids
+        if params.stop_token_ids:
+            check_token_ids("stop_token_ids", params.stop_token_ids, model.vocabulary)
+            stop_ids = tuple({*stop_ids, *params.stop_token_ids})
+            if params.min_tokens and len(stop_ids) == model.vocabulary:
+                raise RequestError("stop_token_ids", "leave no token for min_tokens")
+        for field in ("stop", "stop_regex"):
+            if stops := getattr(params, field):
+                self._check_stops(field, as_list(stops))
+        regexes = as_list(params.stop_regex or [])
+        patterns = {regex: await self._grammars.stop_pattern(regex) for regex in regexes}
+        grammar = await self._grammars.requested(params)
+        if grammar:
+            model.tokenizer_for(GRAMMAR_FIELDS[grammar.kind])
+        return _Checked(sampling, stop_ids, patterns, grammar)
+
+    def _check_stops(self, field: str, stops: list[str]) -> None:
+        self._model.tokenizer_for(field)
+        if len(stops) > (most := self._limits.stop_strings):
+            problem = f"has {len(stops)} entries, over {most} (server.limits.stop_strings)"
+            raise RequestError(field, problem)
+        if not all(0 < len(stop) <= self._limits.stop_chars for stop in stops):
+            size = f"1 to {self._limits.stop_chars} characters (server.limits.stop_chars)"
+            raise RequestError(field, f"each must have {size}")
+
+    def _check_extras(self, job: Job) -> None:
+        if job.return_experts and not self._model.has_experts:
+            raise RequestError("return_routed_experts", "this model has no experts")
+        if (wanted := job.logprobs) is None:
+            return
+        most = min(self._limits.logprobs, self._model.vocabulary)
+        check_range("logprobs", wanted.top, 0, most, "server.limits.logprobs")
+        if len(wanted.token_ids) > (most := self._limits.token_ids_logprob):
+            problem = f"has more than {most} ids (server.limits.token_ids_logprob)"
+            raise RequestError("token_ids_logprob", problem)
+        check_token_ids("token_ids_logprob", wanted.token_ids, self._model.vocabulary)
+
+    def _max_tokens(self, job: Job, prompt_tokens: int) -> int:
+        room, count = self._max_len - prompt_tokens, job.params.max_tokens
+        if count is None:
+            usual = job.default_max_tokens or self._model.defaults.max_new_tokens or room
+            count = max(min(max(usual, job.params.min_tokens), room), 1)
+        context = f"the maximum context length is {self._max_len}; the prompt has {prompt_tokens}"
+        check_range("max_tokens", count, 0, room, context)
+        check_range("min_tokens", job.params.min_tokens, 0, count)
+        return count
+
+    async def _chat_grammar(
+        self, chat: Chat, prompt: EncodedPrompt, answer: Grammar | None, field: str
+    ) -> Grammar | None:
+        """`answer`, widened to let a thought end or tools be called, or the grammar of calls."""
+        assert prompt.reply
+        functions = prompt.functions
+        forced = chat.tool_choice not in ("auto", "none")
+        strict = any(function.strict for function in functions)
+        if not (forced or strict or (answer and (functions or prompt.reply.thinking == "begun"))):
+            return answer
+        writer = ReplyGrammar(prompt.reply, self._model.tokenizer_for("messages").added_ids)
+        lark = await asyncio.to_thread(writer.write, answer, functions, forced)
+        return await self._grammars.check("tools" if functions else field, "lark", lark)
+
+
+def _within_prompt(wanted: LogprobsRequest | None, length: int) -> LogprobsRequest | None:
+    if wanted is None or wanted.prompt_from is None:
+        return wanted
+    start = max(wanted.prompt_from, 1)  # nothing predicts the first token
+    return structs.replace(wanted, prompt_from=start if start < length else None)

@@ -1,0 +1,59 @@
+"""What the frontend knows about the served model."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.frontend.chat.dialect import Dialect
+from framework.frontend.defaults import Defaults
+from framework.frontend.errors import RequestError
+from framework.frontend.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    vocabulary: int
+    hidden: int
+    has_experts: bool
+    defaults: Defaults
+    tokenizer: Tokenizer | None
+    dialect: Dialect | None  # None without a chat template
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        own = self.tokenizer.eos_id if self.tokenizer else None
+        ids = self.defaults.eos_ids if own is None else (*self.defaults.eos_ids, own)
+        return tuple(token for token in dict.fromkeys(ids) if 0 <= token < self.vocabulary)
+
+    def tokenizer_for(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")
+        return self.tokenizer
+
+    def chat_dialect(self) -> Dialect:
+        self.tokenizer_for("messages")
+        if self.dialect is None:
+            problem = "this model has no chat template: use completions, or set model.chat_template"
+            raise RequestError("messages", problem)
+        return self.dialect
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokenizer.token_bytes(token) if self.tokenizer else b"token_id:%d" % token
+
+    def token_text(self, token: int) -> str:
+        """A token's name in logprobs. Part of a character is spelt as OpenAI spells it."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def find_tokenizer(folder: Path | None) -> Tokenizer | None:
+    if folder is not None and (folder / "tokenizer.json").exists():
+        return Tokenizer(folder)
+    logger.warning("The checkpoint has no tokenizer.json: prompts and replies are token ids")
+    return None

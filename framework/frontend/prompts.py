@@ -1,0 +1,82 @@
+"""From any kind of prompt to checked token ids. It may run in a worker thread."""
+
+import math
+from array import array
+from dataclasses import dataclass
+
+from framework.frontend.chat.messages import Chat, Function
+from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.errors import RequestError
+from framework.frontend.model import ServedModel
+from framework.frontend.request import Embedded, Job, Prompt
+from framework.frontend.sampling import check_token_ids
+
+_IDS_PER_CHARACTER = 16  # checking this many ids takes about as long as tokenising a character
+
+
+@dataclass(slots=True)
+class EncodedPrompt:
+    ids: list[int]
+    embeddings: bytes | None = None
+    reply: ReplyFormat | None = None  # for a chat
+    functions: tuple[Function, ...] = ()  # that the reply may call
+
+
+def effort(prompt: Prompt) -> int:
+    """The work of encoding a prompt, counted in characters of text."""
+    if isinstance(prompt, Chat):
+        return prompt.rough_size()
+    if isinstance(prompt, Embedded):
+        return sum(map(len, prompt.rows)) // _IDS_PER_CHARACTER
+    return len(prompt) if isinstance(prompt, str) else len(prompt) // _IDS_PER_CHARACTER
+
+
+def encode_prompt(job: Job, model: ServedModel, max_len: int) -> EncodedPrompt:
+    prompt, field = job.prompt, "prompt"
+    if isinstance(prompt, Chat):
+        dialect, field = model.chat_dialect(), "messages"
+        functions = dialect.callable_functions(prompt)
+        text = dialect.render(prompt)
+        # The template writes BOS if the model wants one.
+        ids = _encode_text(text, False, field, model, max_len)
+        reply = dialect.reply_format(prompt, text, functions)
+        encoded = EncodedPrompt(ids, None, reply, tuple(functions))
+    elif isinstance(prompt, Embedded):
+        field = "input_embeds"
+        encoded = EncodedPrompt([0] * len(prompt.rows), _pack(prompt.rows, model.hidden))
+    elif isinstance(prompt, str):
+        encoded = EncodedPrompt(_encode_text(prompt, job.add_special_tokens, field, model, max_len))
+    else:
+        encoded = EncodedPrompt(prompt)
+    if not encoded.ids:
+        raise RequestError(field, "must not be empty")
+    if len(encoded.ids) > max_len:
+        raise _too_long(field, f"{len(encoded.ids)} tokens", max_len)
+    check_token_ids(field, encoded.ids, model.vocabulary)
+    return encoded
+
+
+def _encode_text(
+    text: str, add_special_tokens: bool, field: str, model: ServedModel, max_len: int
+) -> list[int]:
+    tokenizer = model.tokenizer_for(field)
+    if tokenizer.surely_exceeds(text, max_len):
+        raise _too_long(field, f"{len(text)} characters", max_len)
+    return tokenizer.encode(text, add_special_tokens) if text else []
+
+
+def _too_long(field: str, size: str, max_len: int) -> RequestError:
+    # Agent frameworks look for "maximum context length" to know when to shorten a history.
+    return RequestError(field, f"has {size}, and the maximum context length is {max_len} tokens")
+
+
+def _pack(rows: list[list[float]], hidden: int) -> bytes:
+    packed = []
+    for index, row in enumerate(rows):
+        if len(row) != hidden:
+            raise RequestError("input_embeds", f"row {index} has {len(row)} values, not {hidden}")
+        values = array("f", row)
+        if not math.isfinite(sum(values)):
+            raise RequestError("input_embeds", f"row {index} is not finite in float32")
+        packed.append(values.tobytes())
+    return b"".join(packed)

@@ -1,0 +1,125 @@
+"""A checkpoint's tokenizer, through `tokenizers` alone: transformers would import torch."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from framework.checkpoint import read_json
+from framework.errors import CheckpointError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CHARS_PER_TOKEN = 8  # above most texts', so a prompt that fits is seldom tokenised twice
+_CUT_SLACK = 64  # tokens that a text may gain by being cut short
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE keeps printable bytes, and spells the others from U+0100 on."""
+    kept = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    moved = sorted(set(range(256)) - set(kept))
+    return {chr(byte): byte for byte in kept} | {chr(256 + i): b for i, b in enumerate(moved)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Pieces(dict[int, str | bytes]):
+    """What each token adds to a text: bytes if it is not whole characters. Filled on use."""
+
+    def __init__(self, tokenizer: "Tokenizer", hidden: Collection[int]) -> None:
+        super().__init__(dict.fromkeys(hidden, ""))
+        self._tokenizer = tokenizer
+
+    def __missing__(self, token: int) -> str | bytes:
+        data = self._tokenizer.token_bytes(token)
+        try:
+            self[token] = data.decode()
+        except UnicodeDecodeError:
+            self[token] = data
+        return self[token]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} is not a tokenizer: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.config = read_optional(folder / "tokenizer_config.json")
+        self.named_tokens = _named_tokens(
+            read_optional(folder / "special_tokens_map.json") | self.config
+        )
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {token: entry.content for token, entry in added.items()}
+        self.added_ids = {content: token for token, content in self._added.items()}
+        self._special = {token for token, entry in added.items() if entry.special}
+        decoder = self._backend.decoder
+        self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
+        self._pieces: dict[tuple[bool, tuple[str, ...]], Pieces] = {}
+
+    @property
+    def eos_id(self) -> int | None:
+        name = self.named_tokens.get("eos_token")
+        return self._backend.token_to_id(name) if name else None
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch calls release the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the start of `text` is too long already, so that the rest need not be read."""
+        size = (tokens + _CUT_SLACK) * _CHARS_PER_TOKEN
+        while size < len(text):
+            if len(self.encode(text[:size], False)) > tokens + _CUT_SLACK:
+                return True
+            size *= 4
+        return False
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        texts: list[str] = self._backend.decode_batch(
+            [ids], skip_special_tokens=skip_special_tokens
+        )
+        return texts[0]
+
+    def pieces(self, skip_special_tokens: bool, keep: tuple[str, ...] = ()) -> Pieces:
+        key = skip_special_tokens, keep
+        if key not in self._pieces:
+            hidden = self._special - {self.added_ids.get(marker) for marker in keep}
+            self._pieces[key] = Pieces(self, hidden if skip_special_tokens else ())
+        return self._pieces[key]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What `token` spells in the middle of a text. The model's padding ids spell nothing."""
+        if token in self._added:
+            return self._added[token].encode()
+        name: str = self._backend.id_to_token(token) or ""
+        if self._byte_level:
+            known = all(char in _ALPHABET for char in name)
+            return bytes(_ALPHABET[char] for char in name) if known else name.encode()
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        # Decoders strip a space from a text's first token, so another one goes before it.
+        decoder = self._backend.decoder
+        text: str = decoder.decode(["a", name])[1:] if decoder else f" {name}"
+        return text.encode() if name else b""
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """bos_token and its kin, which chat templates read."""
+    contents = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token")
+    }
+    return {key: content for key, content in contents.items() if isinstance(content, str)}

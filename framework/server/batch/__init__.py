@@ -1,0 +1,1 @@
+"""JSONL files of requests, answered through the same wire formats as the routes."""

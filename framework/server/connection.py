@@ -1,0 +1,91 @@
+"""One HTTP request over raw ASGI: reading its body, and sending a reply or a stream."""
+
+import asyncio
+import random
+import re
+from typing import Any
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from framework.config.server import Limits
+from framework.frontend.decoding import decode_json
+from framework.frontend.errors import CallError, RequestError
+from framework.server.wire import error_body
+
+encode = msgspec.json.Encoder().encode
+
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")  # safe in a header and in the log
+_INLINE_BYTES = 2**18
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+]
+_ids = random.Random()
+
+
+class Connection:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
+        self.scope, self.send = scope, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-request-id", b"")
+        usable = _REQUEST_ID.fullmatch(given)
+        self.request_id = given.decode() if usable else f"{_ids.getrandbits(128):032x}"
+        self.streaming = False
+        self._receive, self._limits = receive, limits
+
+    async def json(self) -> Any:
+        """The body, in which an empty one counts as `{}`."""
+        limit, chunks, size = self._limits.body_bytes, [], 0
+        declared = int(self.headers.get(b"content-length", 0))
+        while max(size, declared) <= limit:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise CallError("the client left", 499)
+            chunks.append(message["body"])
+            size += len(message["body"])
+            if not message.get("more_body") and size <= limit:
+                data, depth = b"".join(chunks) or b"{}", self._limits.json_depth
+                if size <= _INLINE_BYTES:
+                    return decode_json(data, depth)
+                return await asyncio.to_thread(decode_json, data, depth)
+        raise RequestError("body", f"is larger than {limit} bytes (server.limits.body_bytes)", 413)
+
+    async def closed(self) -> None:
+        """Wait until the client has gone or the reply is complete."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def reply(self, value: Any, status: int = 200) -> None:
+        await self.reply_bytes(encode(value), b"application/json", status)
+
+    async def reply_text(self, text: str = "") -> None:
+        await self.reply_bytes(text.encode(), b"text/plain; charset=utf-8")
+
+    async def reply_bytes(self, body: bytes, kind: bytes, status: int = 200) -> None:
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
+        await self._start(status, headers + _ERROR_HEADERS.get(status, []))
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def reply_error(self, error: CallError) -> None:
+        if self.streaming:
+            await self.end_stream(event(error_body(error)))
+        else:
+            await self.reply(error_body(error), error.status)
+
+    async def open_stream(self) -> None:
+        self.streaming = True
+        await self._start(200, _STREAM_HEADERS)
+
+    async def end_stream(self, events: bytes) -> None:
+        await self.send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [*headers, (b"x-request-id", self.request_id.encode())]
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+def event(value: Any) -> bytes:
+    return b"" if value is None else b"data: %b\n\n" % encode(value)

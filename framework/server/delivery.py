@@ -1,0 +1,56 @@
+"""Runs an exchange over a connection. A client that leaves frees its request."""
+
+import asyncio
+
+from framework.frontend.call import Call
+from framework.frontend.choice import Choice
+from framework.frontend.errors import CallError
+from framework.server.connection import Connection, event
+from framework.server.wire import Exchange
+
+_INLINE_VALUES = 4096  # a reply with more is rendered in a thread, so that streams go on
+
+
+async def deliver(exchange: Exchange, connection: Connection) -> None:
+    frontend = exchange.frontend
+    call = await exchange.submit()
+    watcher = asyncio.ensure_future(connection.closed())
+    watcher.add_done_callback(lambda _: frontend.release(call))
+    try:
+        if exchange.stream:
+            await _stream(exchange, call, connection)
+        else:
+            await _whole(exchange, call, connection)
+    except CallError as error:
+        raise exchange.in_own_terms(error) from None
+    finally:
+        watcher.cancel()
+        frontend.release(call)
+
+
+async def _whole(exchange: Exchange, call: Call, connection: Connection) -> None:
+    deltas = await call.collect()
+    if sum(map(_values, call.choices)) <= _INLINE_VALUES:
+        await connection.reply(exchange.whole(call, deltas))
+    else:
+        await connection.reply(await asyncio.to_thread(exchange.whole, call, deltas))
+
+
+async def _stream(exchange: Exchange, call: Call, connection: Connection) -> None:
+    if any(choice.admitted.submit.grammar for choice in call.choices):
+        await call.wait()  # the engine may yet refuse the grammar, and that deserves a status
+    await connection.open_stream()
+    while True:
+        await call.wait()
+        events = b"".join([event(exchange.event(call, delta)) for delta in call.read()])
+        if call.over:
+            return await connection.end_stream(events + event(exchange.last_event(call)))
+        if events:
+            await connection.send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+def _values(choice: Choice) -> int:
+    wanted = choice.admitted.submit.logprobs
+    per_position = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
+    positions = len(choice.logprobs) + len(choice.prompt_logprobs)
+    return positions * per_position + len(choice.pooled) // 16 + len(choice.experts)

@@ -1,0 +1,59 @@
+"""/v1/embeddings"""
+
+import base64
+import struct
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from framework.frontend.call import Call
+from framework.frontend.choice import Delta
+from framework.frontend.frontend import Frontend
+from framework.frontend.pooling import Pooling, embedding, pooling_jobs
+from framework.frontend.sampling import check_range
+from framework.server.openai.common import check_model, read_body, read_prompts
+from framework.server.wire import Exchange
+
+
+class EmbeddingBody(Struct, kw_only=True, forbid_unknown_fields=True):
+    input: Any
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    pooling: Pooling = "last"
+    normalize: bool = True
+    cache_salt: str = ""
+    priority: int = 0
+    rid: str | None = None
+
+
+class Embeddings(Exchange):
+    field_names = {"prompt": "input"}
+
+    def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
+        asked: EmbeddingBody = read_body(body, EmbeddingBody)
+        super().__init__(frontend, body, asked.rid or request_id)
+        check_model(asked.model, self.model)
+        if asked.dimensions is not None:
+            check_range("dimensions", asked.dimensions, 1, self.model.hidden)
+        prompts = read_prompts(asked.input, "input", frontend)
+        self.jobs = pooling_jobs(prompts, asked.pooling, asked.cache_salt, asked.priority)
+        self._asked = asked
+
+    def whole(self, call: Call, deltas: list[Delta]) -> Any:
+        tokens = sum(len(choice.prompt) for choice in call.choices)
+        return {
+            "object": "list",
+            "model": self.model.name,
+            "data": [
+                {"object": "embedding", "index": index, "embedding": self._vector(delta)}
+                for index, delta in enumerate(deltas)
+            ],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _vector(self, delta: Delta) -> list[float] | str:
+        vector = embedding(delta, self._asked.normalize, self._asked.dimensions)
+        if self._asked.encoding_format == "float":
+            return vector
+        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

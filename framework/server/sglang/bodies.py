@@ -1,0 +1,96 @@
+"""Reading the bodies of /generate and /encode, in which most fields may be given per prompt."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from framework.frontend.decoding import convert
+from framework.frontend.errors import RequestError
+from framework.frontend.frontend import Frontend
+from framework.frontend.request import Embedded, Params, Prompt
+
+SAMPLING_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+    "grammar": "ebnf",
+    "include_stop_str_in_output": "no_stop_trim",
+}
+_OUR_NAMES = {theirs: ours for ours, theirs in SAMPLING_NAMES.items()}
+_HARMLESS_SAMPLING = ("spaces_between_special_tokens", "stream_interval")
+# SGLang ignores unknown fields at the top level. Ignoring these would give a wrong reply.
+_UNSUPPORTED = (
+    *("lora_path", "return_hidden_states", "custom_logit_processor", "session_params"),
+    *("image_data", "video_data", "audio_data"),
+)
+_MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - {"cache_salt", "priority"}
+
+
+class Inputs(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[Any] | None = None
+    input_embeds: list[Any] | None = None
+    rid: str | list[str] | None = None
+    cache_salt: str = ""
+    priority: int = 0
+
+
+class Batch:
+    def __init__(self, body: Any, inputs: Inputs, frontend: Frontend, request_id: str) -> None:
+        for field, value in body.items():
+            if field in _UNSUPPORTED and (any(value) if isinstance(value, list) else value):
+                raise RequestError(field, "is not supported")
+            if field in _MISPLACED and value is not None:
+                raise RequestError(field, "belongs in sampling_params")
+        fields = ("text", "input_ids", "input_embeds")
+        given = [field for field in fields if getattr(inputs, field) is not None]
+        if len(given) != 1:
+            raise RequestError("text", "give exactly one of text, input_ids and input_embeds")
+        self.field = given[0]
+        value = getattr(inputs, self.field)
+        self.single = _depth(value) <= fields.index(self.field) and value != []
+        try:
+            frontend.gate.check_count(1 if self.single else len(value))
+        except RequestError as error:
+            raise error.renamed({"prompt": self.field}) from None
+        self.prompts = [self._prompt(each) for each in ([value] if self.single else value)]
+        self.name = inputs.rid if isinstance(inputs.rid, str) and inputs.rid else request_id
+        if isinstance(inputs.rid, list):
+            self.names = self.each("rid", inputs.rid)
+        elif self.single:
+            self.names = [self.name]
+        else:
+            self.names = [f"{self.name}_{index}" for index in range(len(self.prompts))]
+
+    def each(self, field: str, value: Any) -> list[Any]:
+        """One value a prompt."""
+        if not isinstance(value, list):
+            return [value] * len(self.prompts)
+        if len(value) != len(self.prompts):
+            raise RequestError(field, f"has {len(value)} entries for {len(self.prompts)} prompts")
+        return value
+
+    def _prompt(self, value: Any) -> Prompt:
+        if self.field == "input_embeds":
+            return Embedded(convert(value, list[list[float]], self.field))
+        return value if self.field == "text" else convert(value, list[int], self.field)
+
+
+def read_sampling(values: dict[str, Any], inputs: Inputs) -> Params:
+    ours = {"cache_salt": inputs.cache_salt, "priority": inputs.priority}
+    for key, value in values.items():
+        if key in SAMPLING_NAMES:
+            raise RequestError(key, f"is not a sampling parameter; use {SAMPLING_NAMES[key]}")
+        if key not in _HARMLESS_SAMPLING:
+            ours[_OUR_NAMES.get(key, key)] = value
+    try:
+        return convert(ours, Params)
+    except RequestError as error:
+        raise error.renamed(SAMPLING_NAMES) from None
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    while isinstance(value, list):
+        depth, value = depth + 1, value[0] if value else None
+    return depth

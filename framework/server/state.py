@@ -1,0 +1,35 @@
+"""What the routes share."""
+
+import time
+from dataclasses import dataclass, field
+
+from framework.config.schema import Config
+from framework.frontend.errors import Unavailable
+from framework.frontend.frontend import Frontend
+from framework.planner.plan import Plan
+from framework.server.guard import Guard
+
+
+@dataclass
+class State:
+    config: Config
+    plan: Plan
+    guard: Guard
+    loaded: Frontend | None = None
+    draining: bool = False
+    open_calls: int = 0  # on the routes that run the model, from arrival to the last byte
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def frontend(self) -> Frontend:
+        if self.loaded is None:
+            raise Unavailable("the model is still loading")
+        return self.loaded
+
+    def accepting(self) -> Frontend:
+        """The frontend, if it takes new work."""
+        if self.draining:
+            raise Unavailable("the server is shutting down")
+        if not self.frontend.healthy:
+            raise Unavailable("the engine has stopped")
+        return self.frontend

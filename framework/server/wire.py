@@ -1,0 +1,69 @@
+"""What a wire format gives the HTTP layer and `task=generate`: jobs, and their rendering."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framework.frontend.call import Call
+from framework.frontend.choice import Delta
+from framework.frontend.errors import CallError, RequestError
+from framework.frontend.frontend import Frontend
+from framework.frontend.request import Job
+
+LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Exchange:
+    """One request in one wire format. A subclass reads the body in `__init__`."""
+
+    jobs: list[Job]
+    stream = False
+    field_names: Mapping[str, str] = {}  # ours to the format's, for refusals
+
+    def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
+        self.frontend, self.model, self.request_id = frontend, frontend.model, request_id
+
+    async def submit(self) -> Call:
+        try:
+            return await self.frontend.submit(self.jobs, self.request_id)
+        except RequestError as error:
+            raise self.in_own_terms(error) from None
+
+    def in_own_terms(self, error: CallError) -> CallError:
+        return error.renamed(self.field_names) if isinstance(error, RequestError) else error
+
+    def whole(self, call: Call, deltas: list[Delta]) -> Any:
+        """The reply when it is not streamed."""
+        raise NotImplementedError
+
+    def event(self, call: Call, delta: Delta) -> Any:
+        """A stream's event for this delta, or None if it has nothing to say."""
+        raise NotImplementedError
+
+    def last_event(self, call: Call) -> Any:
+        return None
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+
+
+def error_body(error: CallError) -> dict[str, Any]:
+    """OpenAI's shape. SGLang's clients read only its message."""
+    kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+    kind = kinds.get(error.status, "invalid_request_error")
+    message = str(error).encode(errors="backslashreplace").decode()
+    code = None
+    if error.status == 401:
+        code = "invalid_api_key"
+    elif error.status == 404 and error.field == "model":
+        code = "model_not_found"
+    elif "maximum context length" in message:
+        code = "context_length_exceeded"
+    return {
+        "error": {
+            "message": message,
+            "type": "server_error" if error.status >= 500 else kind,
+            "param": error.field and error.field.encode(errors="backslashreplace").decode(),
+            "code": code,
+        }
+    }

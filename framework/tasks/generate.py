@@ -1,0 +1,105 @@
+"""task=generate: answer one `prompt`, or every request in the JSONL file `input`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import uvloop
+from msgspec import Meta, Struct, structs
+
+from framework.config.convert import convert
+from framework.config.schema import Config
+from framework.errors import ConfigError
+from framework.factory.service import Service
+from framework.frontend.decoding import check_plain
+from framework.frontend.errors import RequestError
+from framework.frontend.frontend import Frontend
+from framework.frontend.sampling import RANGES, check_range
+from framework.planner.plan import Plan
+from framework.planner.planning import make_plan
+from framework.server.batch.files import ResultFile, read_lines
+from framework.server.batch.lines import Answerer
+from framework.server.batch.run import run_batch
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """All but `chat` apply to each request that does not set its own."""
+
+    chat: bool | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        values = structs.asdict(self)
+        return {key: values[key] for key in (*RANGES, "seed") if values.get(key) is not None}
+
+
+def run(config: Config) -> None:
+    options = convert(config.task.options, Options, "task")
+    if (config.prompt is None) == (config.input is None):
+        raise ConfigError('task=generate needs either prompt="Some text" or input=<file.jsonl>')
+    if config.prompt == "":
+        raise ConfigError('prompt is empty; use prompt="Some text"')
+    if config.input and options.chat is not None:
+        raise ConfigError('task.chat is for prompt=; in a file, give a chat as {"messages": [...]}')
+    try:
+        check_plain(config.prompt, 1, "prompt")
+        for key, value in options.sampling().items():
+            check_range(f"task.{key}", value, *RANGES.get(key, (value, value)))
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    if config.input:
+        _answer_file(config, options, Path(config.input))
+    else:
+        uvloop.run(_answer_prompt(config, make_plan(config), options))
+
+
+def _answer_file(config: Config, options: Options, path: Path) -> None:
+    lines = read_lines(path)
+    plan = make_plan(config)
+
+    async def answer(results: ResultFile) -> None:
+        service = Service(config, plan, shared=False)
+        try:
+            answerer = Answerer(await service.start(), options.sampling(), options.max_tokens)
+            await run_batch(answerer, lines, results, plan.scheduler.max_running)
+        finally:
+            await service.close()
+
+    with ResultFile(Path(config.output) if config.output else None, lines, path) as results:
+        if not results.complete:
+            uvloop.run(answer(results))
+        results.log_summary()
+
+
+async def _answer_prompt(config: Config, plan: Plan, options: Options) -> None:
+    service = Service(config, plan, shared=False)
+    try:
+        text = await _print_reply(await service.start(), config.prompt or "", options)
+    finally:
+        await service.close()
+    if config.output:
+        try:
+            Path(config.output).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"output={config.output}: {error.strerror}") from None
+
+
+async def _print_reply(frontend: Frontend, prompt: str, options: Options) -> str:
+    """The answer goes to standard output as it comes, and any reasoning to standard error."""
+    as_chat = frontend.model.dialect is not None if options.chat is None else options.chat
+    body = {"messages": [{"role": "user", "content": prompt}]} if as_chat else {"prompt": prompt}
+    answerer = Answerer(frontend, options.sampling(), options.max_tokens)
+    call = await answerer.exchange(body, "prompt").submit()
+    text = ""
+    while not call.over:
+        await call.wait()
+        for delta in call.read():
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            print(delta.text, end="", flush=True)
+            text += delta.text
+    print()
+    return text + "\n"

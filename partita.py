@@ -1,0 +1,111 @@
+"""Partita's Python API. docs/python.md describes it; all other modules are internal."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from framework.errors import ConfigError, PartitaError
+from framework.factory.embedded import EmbeddedService
+from framework.frontend import arguments
+from framework.frontend.choice import Delta
+from framework.frontend.errors import RequestError
+from framework.frontend.pooling import embedding, pooling_jobs
+from framework.frontend.results import Generation, Logprob, ToolCall, generation
+
+__all__ = [
+    "LLM",
+    "ConfigError",
+    "Generation",
+    "Logprob",
+    "PartitaError",
+    "RequestError",
+    "ToolCall",
+]
+
+_Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
+_Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A running model, configured as on the command line: `LLM("model=qwen3_8b", "tp=2")`.
+
+    Its methods may be called from several threads at once, and their requests share batches.
+    """
+
+    def __init__(self, *overrides: str) -> None:
+        self._service = EmbeddedService(overrides)
+        self._depth = self._service.frontend.limits.json_depth
+        self._close = weakref.finalize(self, self._service.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: _Prompts,
+        *,
+        request_id: str = "",
+        progress: bool | None = None,
+        **params: Any,
+    ) -> list[Generation]:
+        """Continue each prompt, a text or token ids. Gives `n` results a prompt, in order."""
+        keywords = arguments.read_keywords(params, self._depth)
+        jobs = keywords.jobs(arguments.read_prompts(prompts, self._depth))
+        return _results(self._service.run(jobs, request_id, progress), keywords)
+
+    async def generate_async(
+        self, prompts: _Prompts, *, request_id: str = "", **params: Any
+    ) -> list[Generation]:
+        """`generate` for any event loop. Cancelling it frees its requests."""
+        keywords = arguments.read_keywords(params, self._depth)
+        jobs = keywords.jobs(arguments.read_prompts(prompts, self._depth))
+        return _results(await self._service.run_async(jobs, request_id), keywords)
+
+    def chat(
+        self,
+        messages: _Conversation | Iterable[_Conversation],
+        *,
+        request_id: str = "",
+        progress: bool | None = None,
+        **params: Any,
+    ) -> list[Generation]:
+        """Reply to one conversation of OpenAI-style messages, or to each of many."""
+        chats = arguments.read_chats(messages, params, self._depth)
+        keywords = arguments.read_keywords(params, self._depth)
+        return _results(self._service.run(keywords.jobs(chats), request_id, progress), keywords)
+
+    def embed(
+        self,
+        prompts: _Prompts,
+        *,
+        pooling: Literal["last", "mean"] = "last",
+        normalize: bool = True,
+        progress: bool | None = None,
+    ) -> list[list[float]]:
+        """One vector a prompt, pooled from the model's final hidden states."""
+        if pooling not in ("last", "mean"):
+            raise RequestError("pooling", f"must be last or mean, not {pooling!r}")
+        jobs = pooling_jobs(arguments.read_prompts(prompts, self._depth), pooling, "", 0)
+        return [embedding(delta, normalize) for delta in self._service.run(jobs, "", progress)]
+
+    def abort(self, request_id: str | None = None) -> None:
+        """End the requests with this id, or all of them. They return what they have so far."""
+        self._service.abort(request_id)
+
+    def pause(self, mode: Literal["in_place", "abort"] = "in_place") -> None:
+        """Stop stepping. Running requests keep their place, or are aborted; new ones wait."""
+        self._service.wait(self._service.frontend.pause(mode))
+
+    def resume(self) -> None:
+        self._service.wait(self._service.frontend.resume())
+
+    def close(self) -> None:
+        """End the model's processes. It also happens when the object or the program ends."""
+        self._close()
+
+
+def _results(deltas: list[Delta], asked: arguments.Keywords) -> list[Generation]:
+    return [generation(d, asked.logprobs is not None, asked.prompt_logprobs) for d in deltas]
