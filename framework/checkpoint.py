@@ -178,8 +178,9 @@ def _cached(path: str, revision: str | None, patterns: list[str]) -> Path | None
     except (OSError, ValueError):
         return None
     folder = Path(str(found))
-    # Another program may have fetched the config alone.
-    return folder if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")) else None
+    # Another program may have fetched only some of the files.
+    whole = (folder / "config.json").is_file() and any(folder.glob("tokenizer*"))
+    return folder if whole and has_weights(folder) else None
 
 
 def _download(path: str, revision: str | None, patterns: list[str]) -> Path:
@@ -213,7 +214,7 @@ def _hub_errors(path: str, revision: str | None) -> Iterator[None]:
             error
         ):
             raise CheckpointError(
-                f"the disk filled up while fetching {path}; make room, or set HF_HOME to a larger one"
+                f"the disk filled up while fetching {path}; make room, or set HF_HOME elsewhere"
             ) from None
         if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
             raise CheckpointError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -11,14 +12,22 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from hydra.core.override_parser.types import Glob, Transformer
+from hydra.core.override_parser.types import Glob, Transformer, ValueType
 
 from framework.config.convert import SECRET_KEYS
 from framework.config.library import Library
-from framework.config.overrides import Assignment, read_assignments
+from framework.config.overrides import TEXT_KEYS, Assignment, read_assignments
 from framework.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+
+_ITEM = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|[^,])+""")  # commas end one
+JOB_PROGRAM = """\
+from framework.cli import main
+from framework.engine.process import die_with_parent
+die_with_parent({parent})
+main()
+"""
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,8 @@ def expand(assignments: Sequence[Assignment], config_dirs: Sequence[str]) -> lis
 def run_job(job: Job, config_dirs: Sequence[str], keys: dict[str, str]) -> int:
     flags = [f"--config-dir={folder}" for folder in config_dirs]
     # With -P and our own search path, the job imports what this process would.
-    command = [sys.executable, "-P", "-m", "framework.cli", *flags, *job.overrides]
+    program = JOB_PROGRAM.format(parent=os.getpid())
+    command = [sys.executable, "-P", "-c", program, *flags, *job.overrides]
     environment = (
         os.environ | keys | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     )
@@ -83,6 +93,8 @@ def _values(assignment: Assignment, library: Library) -> list[str]:
         return [assignment.text]
     if isinstance(pattern := parsed.value(), Glob):
         values = pattern.filter(library.options(assignment.key))
+    elif assignment.key in TEXT_KEYS and parsed.value_type == ValueType.SIMPLE_CHOICE_SWEEP:
+        values = [item.strip() for item in _ITEM.findall(assignment.text)]  # 1.10 stays 1.10
     elif parsed.is_discrete_sweep():
         values = [str(value) for value in parsed.sweep_iterator(Transformer.str)]
     else:

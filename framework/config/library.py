@@ -86,10 +86,9 @@ class Library:
 
 
 def read_yaml(file: Path) -> Tree:
-    with _reading(str(file)):
-        # Given bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
-        with file.open("rb") as stream:
-            values: Any = OmegaConf.to_container(OmegaConf.load(stream))
+    # Given bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
+    with _reading(str(file)), file.open("rb") as stream:
+        values: Any = OmegaConf.to_container(OmegaConf.load(stream))
     if not isinstance(values, dict):
         raise ConfigError(f"{file} must hold lines of the form `key: value`")
     return values

@@ -49,8 +49,9 @@ class Assessment:
         limit = f"memory_fraction={self.plan.memory_fraction} allows"
         if memory.budget_bytes == hardware.free_bytes:
             limit = "other programs leave"
+        place = f"the {hardware.name}" if hardware.gpu else "in RAM"
         return (
-            f"{self.plan.served_name} does not fit {'the ' + hardware.name if hardware.gpu else 'in RAM'} "
+            f"{self.plan.served_name} does not fit {place} "
             f"at tp={self.plan.tp}: a rank needs {format_bytes(memory.needed_bytes)} "
             f"({format_bytes(memory.weight_bytes)} of weights, "
             f"{format_bytes(memory.workspace_bytes)} of workspace and KV for "

@@ -1,10 +1,10 @@
 """The machine to plan for: this one, asked through NVML, or one described in conf/hardware."""
 
-import importlib.util
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -130,7 +130,7 @@ def _read_card(nvml: Any, handle: Any) -> tuple[Gpu, int]:
 
 
 def _torch_lacks_cuda() -> bool:
-    spec = importlib.util.find_spec("torch")
+    spec = find_spec("torch")
     if spec is None or spec.origin is None:
         return False
     version = Path(spec.origin).with_name("version.py")

@@ -38,7 +38,7 @@ def checkpoint_path(model: ModelSection, quant: str) -> str:
 
 
 def find_source(config: Config, *, trust_preset: bool) -> Source:
-    """With `trust_preset`, a preset stands in for its checkpoint's files, and nothing is fetched."""
+    """With `trust_preset`, a preset stands in for its checkpoint's files: nothing is fetched."""
     model, preset = config.model, config.model.preset
     path = checkpoint_path(model, config.quant.name)
     random = model.weights == "random"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.architecture import (
     Architecture,
@@ -24,8 +24,7 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 def distinct_weights(architecture: Architecture) -> Iterator[tuple[Weight, Moe | None]]:
     """All weights, with a mixture's first expert standing for the rest and paired with it."""
-    outer = dict.fromkeys((architecture.embedding, architecture.head, architecture.final_norm))
-    yield from ((weight, None) for weight in outer)
+    yield from ((weight, None) for weight in replace(architecture, blocks=()).weights())
     for block in architecture.blocks:
         if not isinstance(moe := block.branch, Moe):
             yield from ((weight, None) for weight in block.weights())

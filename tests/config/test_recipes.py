@@ -1,0 +1,79 @@
+import pytest
+
+from framework.config.compose import compose
+from framework.errors import ConfigError
+
+RECIPE = """\
+# @package _global_
+defaults:
+  - override /model: qwen3_8b
+  - override /quant: fp8
+  - _self_
+tp: 2
+model:
+  path: /models/tuned
+  max_len: 4096
+server:
+  port: 9000
+"""
+
+
+@pytest.fixture
+def with_recipe(write, tmp_path):
+    def with_recipe(text, *overrides):
+        write("recipe/mine.yaml", text)
+        return compose([*overrides, "recipe=mine"], [str(tmp_path)])
+
+    return with_recipe
+
+
+def test_the_command_line_beats_a_recipe(with_recipe):
+    config = with_recipe(RECIPE, "tp=4", "quant=none")
+    assert (config.tp, config.quant.name) == (4, "none")
+    assert (config.model.path, config.server.port) == ("/models/tuned", 9000)
+
+
+def test_choosing_a_group_drops_the_recipes_values_for_it(with_recipe):
+    config = with_recipe(RECIPE, "model=smollm2")
+    assert (config.model.path, config.model.max_len) == (None, None)
+    assert "SmolLM2" in config.model.preset.path
+    assert (config.tp, config.quant.name) == (2, "fp8")
+
+
+def test_a_recipe_can_be_a_path_and_extend_another(write):
+    file = write(
+        "x.yaml", "defaults: [deepseek_h200x8]\nquant: fp8_block\nserver.port: 1\ncache:\n"
+    )
+    config = compose([f"recipe={file}"])
+    assert (config.tp, config.hardware.name) == (8, "h200")
+    assert (config.quant.name, config.server.port) == ("fp8_block", 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_reads_the_same(with_recipe, encoding):
+    assert with_recipe(RECIPE.replace("\n", "\r\n").encode(encoding)) == with_recipe(RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("model:\n  max_length: 5\n", "recipe=mine: model.max_length is not a key; did you mean"),
+        ("tp: 1\nmodel:\n\tmax_len: 5\n", r"mine.yaml, line 3"),
+        ("tp: 1\ntp: 2\n", "line 2: found duplicate key tp"),
+        ("model:\n  served_name: 1.10\n", "put it in quotes"),
+        ("defaults:\n  - override /modle: qwen3_8b\n", "use model"),
+        ("defaults: [mine]\n", "lists itself"),
+        ("- tp: 2\n", "key: value"),
+        ("# caf\xe9\ntp: 2\n".encode("latin-1"), "save it as UTF-8"),
+        ("server:\n  api_key: 31337\n", "^server.api_key: use text"),
+    ],
+)
+def test_a_faulty_recipe_is_explained(with_recipe, text, expected):
+    with pytest.raises(ConfigError, match=expected):
+        with_recipe(text)
+
+
+def test_a_users_file_wins_over_ours(write, tmp_path):
+    write("model/smollm2.yaml", "path: /models/mirror\nmax_len: 64\n")
+    model = compose([], [str(tmp_path)]).model
+    assert (model.path, model.max_len, model.preset) == ("/models/mirror", 64, None)
