@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from framework.architecture import Architecture, Attention, ModelConfig, Moe, Routing
-from model_zoo import llama
+from framework.architecture import Architecture, Attention, ModelConfig, Moe
+from model_zoo import llama, mixtral
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -27,13 +27,6 @@ def attention(config: ModelConfig, layer: int) -> Attention:
 
 
 def mixture(config: ModelConfig, layer: int) -> Moe:
-    return Moe(
-        name=f"model.layers.{layer}.block_sparse_moe",
-        hidden=config.size("hidden_size"),
-        width=config.size("intermediate_size"),
-        experts=config.size("num_local_experts"),
-        activation=llama.activation(config),
-        routing=Routing(top_k=config.size("num_experts_per_tok"), normalize=True),
-        router_name="router.layer",
-        stacked_names=("input_linear.weight", "output_linear.weight"),
-    )
+    stacked = ("input_linear.weight", "output_linear.weight")
+    routed = mixtral.mixture(config, layer)
+    return replace(routed, router_name="router.layer", parts=Moe.parts, stacked_names=stacked)

@@ -33,7 +33,9 @@ def decoder(
         prefix = f"model.layers.{layer}"
         blocks += [
             Block(norm(config, f"{prefix}.input_layernorm"), attention_of(config, layer)),
-            Block(norm(config, f"{prefix}.post_attention_layernorm"), feed_forward_of(config, layer)),
+            Block(
+                norm(config, f"{prefix}.post_attention_layernorm"), feed_forward_of(config, layer)
+            ),
         ]
     return Architecture(
         vocabulary=config.size("vocab_size"),

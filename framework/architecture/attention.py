@@ -115,7 +115,9 @@ class LatentAttention:
     @property
     def output(self) -> Projection:
         inputs = self.heads * self.value_dim
-        return Projection(f"{self.name}.o_proj", self.hidden, inputs, "inputs", self.heads, self.bias)
+        return Projection(
+            f"{self.name}.o_proj", self.hidden, inputs, "inputs", self.heads, self.bias
+        )
 
     def weights(self) -> Iterator[Weight]:
         yield from filter(None, (self.query_down, self.query_norm))

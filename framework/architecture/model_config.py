@@ -41,4 +41,6 @@ class ModelConfig:
         return options[value]
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        raise ConfigError(f"the model's config.json has {key}={self.get(key)!r}; it must be {wanted}")
+        raise ConfigError(
+            f"the model's config.json has {key}={self.get(key)!r}; it must be {wanted}"
+        )

@@ -1,0 +1,16 @@
+"""The program of a rank's process."""
+
+from framework.engine.rank import run_rank
+from framework.planner.plan import Plan
+from framework.protocol import Ready
+from framework.scheduler.step import Executor
+
+
+def _build(plan: Plan) -> tuple[Executor, Ready]:
+    from framework.factory.executor import build_executor  # torch, once tied to the parent
+
+    return build_executor(plan)
+
+
+if __name__ == "__main__":
+    run_rank(_build)

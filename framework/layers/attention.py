@@ -1,0 +1,37 @@
+from torch import Tensor
+
+from framework.architecture import Attention
+from framework.layers.composite import Composite
+from framework.layers.context import Batch, Context
+from framework.layers.linear import Linear
+from framework.layers.norm import NormLayer
+from kernels.attention.interface import Scoring
+from kernels.operands import Activations
+
+
+class AttentionLayer(Composite):
+    keep_plain = False
+
+    def __init__(self, spec: Attention, context: Context, index: int) -> None:
+        self._spec, self._ops, self._index = spec, context.ops, index
+        self._qkv, self._output = Linear(context, *spec.qkv), Linear(context, spec.output)
+        norms = [NormLayer(norm, context) for norm in spec.qk_norms]
+        self._norm_weights = tuple(norm.weight for norm in norms) or None
+        self._scoring = Scoring(spec.scale, spec.window, spec.soft_cap)
+        self.parts = (self._qkv, self._output, *norms)
+        self.encoding = self._qkv.encoding
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        keys, values = batch.cache[self._index]
+        queries = self._ops.rope.rope_and_store(
+            self._qkv(x),
+            batch.angles,
+            batch.slots,
+            keys,
+            values,
+            self._norm_weights,
+            self._spec.qk_norm_eps or 0.0,
+            self._spec.rope.interleaved,
+        )
+        attended = batch.attention.attend(queries, keys, values, self._scoring)
+        return self._output.terms(attended.flatten(1))

@@ -1,0 +1,65 @@
+"""What layers are built with, and what they are called with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from framework.architecture import Projection
+from framework.layers.ops import Ops
+from framework.parallel.group import Group
+from framework.planner.plan import Quantization
+from framework.quant.format import Format
+from framework.quant.unquantized import Unquantized
+from framework.weights.source import Source
+from kernels.attention.interface import Work
+from kernels.operands import Activations, Encoding
+
+UNQUANTIZED = Unquantized()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    device: torch.device
+    dtype: torch.dtype
+    ops: Ops
+    moe: ModuleType
+    group: Group
+    quantization: Quantization
+    quantized: Format
+
+    def format_of(self, projections: Iterable[Projection]) -> Format:
+        """Matrices that are held as one are quantised only if all of them are."""
+        return (
+            self.quantized if all(map(self.quantization.applies_to, projections)) else UNQUANTIZED
+        )
+
+
+class Batch(NamedTuple):
+    """One step's tokens, flat. Rows past `live[0]` are padding, and may hold anything."""
+
+    live: Tensor  # int32 [1]
+    slots: Tensor  # where each token's KV goes
+    angles: Tensor
+    attention: Work
+    cache: Tensor  # [attention layers, 2 (1 under MLA), pages, kv_heads, page_size, width]
+    expert_ids: Tensor  # int32 [MoE layers, tokens * choices]: the routers write here
+
+
+class Branch(Protocol):
+    """The torch side of a block's branch. It is built as `Layer(spec, context, index)`, where
+    `index` counts the earlier branches of its kind."""
+
+    encoding: Encoding  # the form in which it wants its input
+    keep_plain: bool  # and whether it also wants it unquantised
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def load(self, source: Source) -> None: ...
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        """[tokens, terms, hidden]. Summed over terms and ranks, that is the branch's output."""

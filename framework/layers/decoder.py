@@ -1,0 +1,91 @@
+"""The whole model on one rank."""
+
+import pkgutil
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.architecture import Architecture
+from framework.layers.composite import Composite
+from framework.layers.context import Batch, Branch, Context
+from framework.layers.linear import Linear
+from framework.layers.moe import MoeLayer
+from framework.layers.norm import Boundary, NormLayer
+from kernels.gemm.reference import logits
+
+
+class Decoder(Composite):
+    def __init__(self, architecture: Architecture, context: Context) -> None:
+        self.architecture, self.context = architecture, context
+        blocks = architecture.blocks
+        self._embedding = Linear(context, architecture.embedding)
+        self._head = self._embedding
+        if not architecture.tied_head:
+            self._head = Linear(context, architecture.head)
+        self._first_norm = NormLayer(blocks[0].norm, context)
+        self.branches: list[Branch] = []
+        built: Counter[str] = Counter()
+        for block in blocks:
+            layer = block.branch.layer
+            self.branches.append(pkgutil.resolve_name(layer)(block.branch, context, built[layer]))
+            built[layer] += 1
+        norms = [block.norm for block in blocks[1:]] + [architecture.final_norm]
+        self._boundaries = [Boundary(*pair, context) for pair in zip(blocks, norms, strict=True)]
+        self.mixtures = [branch for branch in self.branches if isinstance(branch, MoeLayer)]
+        self.parts = [
+            *dict.fromkeys((self._embedding, self._head)),
+            self._first_norm,
+            *self.branches,
+            *(norm for boundary in self._boundaries for norm in boundary.parts),
+        ]
+
+    def embed(self, ids: Tensor, supplied: Tensor) -> Tensor:
+        table, first_id = self._embedding.weight.values, self._embedding.rows[0].start
+        gain = self.architecture.embedding_gain
+        embedded = self.context.ops.embedding.embed(ids, table, first_id, supplied, gain)
+        return self.context.group.all_reduce(embedded)
+
+    def forward(
+        self, residual: Tensor, batch: Batch, out: Tensor, only: Sequence[int] | None = None
+    ) -> None:
+        """Write the final hidden states to `out`. `only` runs just those blocks, to compile them."""
+        terms, boundary = residual[:, None], None
+        for index in only or range(len(self.branches)):
+            branch = self.branches[index]
+            wanted = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
+            x = (
+                boundary(terms, residual, **wanted)
+                if boundary
+                else self._first_norm(terms, **wanted)
+            )
+            terms, boundary = branch(x, batch), self._boundaries[index]
+        self._boundaries[-1](terms, residual, out=out)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [tokens, vocabulary], whole on every rank."""
+        architecture, group = self.architecture, self.context.group
+        scores = logits(hidden, self._head.weight.values)
+        if group.shard.size > 1:
+            share = -(-architecture.vocabulary // group.shard.size)
+            gathered = group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
+            scores = gathered.transpose(0, 1).flatten(1)[:, : architecture.vocabulary]
+        if architecture.logit_gain != 1:
+            scores *= architecture.logit_gain
+        if cap := architecture.logit_soft_cap:
+            scores = torch.tanh_(scores.div_(cap)).mul_(cap)
+        return scores
+
+    def distinct_blocks(self) -> list[int]:
+        """A few blocks that, run in this order, launch every kernel variant of the whole model."""
+        seen, chosen = set(), {len(self.branches) - 1}
+        for index, branch in enumerate(self.branches):
+            window = getattr(self.architecture.blocks[index].branch, "window", None)
+            before = self.branches[index - 1] if index else branch
+            kind = (type(branch), branch.nbytes, window, type(before), before.nbytes)
+            if kind not in seen:
+                seen.add(kind)
+                chosen |= {max(0, index - 1), index}
+        return sorted(chosen)

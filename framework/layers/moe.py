@@ -1,0 +1,128 @@
+"""A mixture of experts: the router, the experts' weights, and the layer that joins them."""
+
+import torch
+from torch import Tensor
+
+from framework.architecture import Mlp, Moe
+from framework.layers.composite import Composite
+from framework.layers.context import Batch, Context
+from framework.layers.linear import Linear
+from framework.layers.mlp import MlpLayer
+from framework.weights.source import Source
+from kernels.operands import Activations
+from kernels.routing.reference import Rule
+
+
+def _shared_slots(spec: Moe, context: Context) -> int:
+    """How many more routed experts the shared MLP can be cut into, which saves its launches."""
+    if spec.shared is None or spec.shared.width % spec.width or spec.shared.bias:
+        return 0
+    routed, shared = spec.expert(0), spec.shared
+    formats = [
+        (context.format_of(m.gate_up), context.format_of([m.down])) for m in (routed, shared)
+    ]
+    cuts_blocks = any(spec.width % format.column_block for format in formats[0])
+    if formats[0] != formats[1] or (cuts_blocks and shared.width > spec.width):
+        return 0
+    return shared.width // spec.width
+
+
+class Router:
+    def __init__(self, spec: Moe, context: Context, shared: int) -> None:
+        self._ops, self._correction = context.ops, spec.correction
+        self._linear = Linear(context, *filter(None, (spec.router, spec.shared_gate)))
+        self._bias = None
+        if spec.correction:
+            self._bias = torch.empty(spec.experts, dtype=torch.float32, device=context.device)
+        routing = spec.routing
+        self.choices = routing.top_k + shared
+        self._rule = Rule(
+            experts=spec.experts,
+            top_k=routing.top_k,
+            sigmoid=routing.scores == "sigmoid",
+            normalize=routing.normalize,
+            scale=routing.scale,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            group_score_terms=routing.group_score_terms,
+            shared=shared,
+            shared_gate=spec.shared_is_gated,
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self._linear.nbytes + (0 if self._bias is None else self._bias.nbytes)
+
+    def load(self, source: Source) -> None:
+        self._linear.load(source)
+        if self._correction and self._bias is not None:
+            self._bias.copy_(source.vector(self._correction.name, self._correction.size))
+
+    def __call__(self, x: Tensor, live: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill `ids`, and return their weights and the terms of the logits."""
+        terms = self._linear.terms(x, precise=True)
+        return self._ops.routing.route(terms, self._bias, live, self._rule, ids), terms
+
+
+class Experts:
+    """This rank's part of every expert, stacked. Slices of the shared MLP follow the routed ones."""
+
+    def __init__(self, spec: Moe, context: Context, shared: int) -> None:
+        self._spec, self._backend = spec, context.moe
+        self._slots: list[tuple[Mlp, int]] = [(spec.expert(e), 0) for e in range(spec.experts)]
+        if spec.shared:
+            self._slots += [(spec.shared, piece * spec.width) for piece in range(shared)]
+        first = spec.expert(0)
+        self._width = first.down.columns(context.group.shard)
+        self._formats = context.format_of(first.gate_up), context.format_of([first.down])
+        count, place = (len(self._slots),), (context.dtype, context.device)
+        self.gate_up = self._formats[0].allocate(count, [self._width] * 2, spec.hidden, *place)
+        self.down = self._formats[1].allocate(count, [range(spec.hidden)], len(self._width), *place)
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+    def load(self, source: Source) -> None:
+        hidden = range(self._spec.hidden)
+        for slot, (mlp, offset) in enumerate(self._slots):
+            inner = range(self._width.start + offset, self._width.stop + offset)
+            gate_up = self.gate_up.expert(slot)
+            for half, projection in enumerate(mlp.gate_up):
+                stored = source.matrix(projection, inner, hidden)
+                self._formats[0].write(gate_up, half * len(inner), stored)
+            self._formats[1].write(
+                self.down.expert(slot), 0, source.matrix(mlp.down, hidden, inner)
+            )
+
+    def __call__(self, x: Activations, ids: Tensor, weights: Tensor) -> Tensor:
+        activation = self._spec.activation
+        return self._backend.run_experts(x, ids, weights, self.gate_up, self.down, activation)
+
+
+class MoeLayer(Composite):
+    keep_plain = True  # for the router
+
+    def __init__(self, spec: Moe, context: Context, index: int) -> None:
+        self._spec, self._ops, self._index = spec, context.ops, index
+        shared = _shared_slots(spec, context)
+        self.router, self._experts = Router(spec, context, shared), Experts(spec, context, shared)
+        self._shared = MlpLayer(spec.shared, context) if spec.shared and not shared else None
+        self.parts = list(filter(None, (self.router, self._experts, self._shared)))
+        self.encoding = self._experts.gate_up.encoding
+
+    def chosen(self, expert_ids: Tensor, tokens: int) -> Tensor:
+        """This layer's [tokens, choices] within `Batch.expert_ids`."""
+        return expert_ids[self._index, : tokens * self.router.choices].view(tokens, -1)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        plain = x.operand("plain")
+        ids = self.chosen(batch.expert_ids, len(plain))
+        weights, logit_terms = self.router(plain, batch.live, ids)
+        terms = self._experts(x, ids, weights)
+        if self._shared is None:
+            return terms
+        shared = self._shared(self._ops.encoding.encode(plain, self._shared.encoding), batch)
+        if self._spec.shared_is_gated:
+            shared = shared * logit_terms[..., -1].sum(1).sigmoid()[:, None, None]
+        return torch.cat((terms, shared.to(terms.dtype)), dim=1)

@@ -1,0 +1,50 @@
+"""RMS norms, and the boundary between two blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.architecture import Block, Norm
+from framework.layers.context import Context
+from framework.weights.source import Source
+from kernels.operands import Activations
+
+
+class NormLayer:
+    def __init__(self, spec: Norm, context: Context) -> None:
+        self.spec, self._ops = spec, context.ops
+        self.weight = torch.empty(spec.size, dtype=context.dtype, device=context.device)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def load(self, source: Source) -> None:
+        self.weight.copy_(source.vector(f"{self.spec.name}.weight", self.spec.size))
+
+    def __call__(self, terms: Tensor, residual: Tensor | None = None, **how: Any) -> Activations:
+        spec = self.spec
+        return self._ops.norm.add_norm(
+            terms, residual, self.weight, spec.eps, offset=spec.offset, **how
+        )
+
+
+class Boundary:
+    """Sums a branch's terms over experts and ranks, adds them to the residual, and emits the norm
+    in the form that the next branch wants. On one rank that is a single kernel."""
+
+    def __init__(self, before: Block, norm: Norm, context: Context) -> None:
+        self._context, self._gain = context, before.gain
+        self._norm = NormLayer(norm, context)
+        self._output_norm = before.output_norm and NormLayer(before.output_norm, context)
+        self.parts = list(filter(None, (self._norm, self._output_norm)))
+
+    def __call__(self, terms: Tensor, residual: Tensor, **wanted: Any) -> Activations:
+        context = self._context
+        if context.group.shard.size > 1:
+            summed = context.ops.norm.sum_terms(terms, context.dtype)
+            terms = context.group.all_reduce(summed)[:, None]
+        if self._output_norm:
+            terms = self._output_norm(terms).operand("plain")[:, None]
+        return self._norm(terms, residual, gain=self._gain, **wanted)

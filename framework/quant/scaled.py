@@ -1,0 +1,63 @@
+"""What the 8-bit formats share: codes, and a float32 scale for each block of them."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from framework.weights.source import Stored, upload
+from kernels.encoding.reference import to_codes
+from kernels.operands import (
+    CODE_LIMITS,
+    CODE_TYPES,
+    SMALLEST_AMAX,
+    Encoding,
+    Matrix,
+    scale_columns,
+)
+
+
+class Scaled:
+    encoding: Encoding
+    row_block = 1
+    column_block = 1  # 1: a scale covers its whole rows, wherever they are cut
+
+    def allocate(
+        self,
+        experts: tuple[int, ...],
+        parts: list[range],
+        inputs: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Matrix:
+        # Where a part starts or ends inside a block, scales are repeated for smaller blocks.
+        scale_rows = math.gcd(self.row_block, *map(len, parts[:-1]), *(p.start for p in parts))
+        rows = sum(map(len, parts))
+        codes = torch.empty(*experts, rows, inputs, dtype=CODE_TYPES[self.encoding], device=device)
+        grid = (-(-rows // scale_rows), scale_columns(self.encoding, inputs))
+        scales = torch.empty(*experts, *grid, dtype=torch.float32, device=device)
+        return Matrix(codes, dtype, self.encoding, scales, scale_rows)
+
+    def write(self, target: Matrix, row: int, stored: Stored) -> None:
+        assert target.scales is not None
+        rows, inputs = stored.values.shape
+        columns = self.column_block if self.column_block > 1 else inputs
+        scales = None
+        if stored.values.dtype == target.values.dtype:
+            scales = stored.scales_every(target.scale_rows, columns)
+        if scales is None:
+            stored = self._quantize(stored.decoded(target.values.device), columns)
+            scales = stored.scales_every(target.scale_rows, columns)
+            assert scales is not None
+        upload(target.values[row : row + rows], stored.values)
+        upload(target.scales.narrow(0, row // target.scale_rows, len(scales)), scales)
+
+    def _quantize(self, values: torch.Tensor, columns: int) -> Stored:
+        rows, inputs = values.shape
+        padded = F.pad(values, (0, -inputs % columns, 0, -rows % self.row_block))
+        blocks = padded.view(-1, self.row_block, padded.shape[1] // columns, columns)
+        amax = blocks.abs().amax((1, 3), keepdim=True).clamp_min(SMALLEST_AMAX)
+        scales = amax / CODE_LIMITS[self.encoding]
+        codes = to_codes(blocks / scales, self.encoding).view(padded.shape)[:rows, :inputs]
+        block = (self.row_block, columns)
+        return Stored(codes, range(rows), range(inputs), scales[:, 0, :, 0], block)

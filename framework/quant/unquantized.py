@@ -1,0 +1,25 @@
+"""Weights in the model's dtype."""
+
+import torch
+
+from framework.weights.source import Stored, upload
+from kernels.operands import Matrix
+
+
+class Unquantized:
+    column_block = 1
+
+    def allocate(
+        self,
+        experts: tuple[int, ...],
+        parts: list[range],
+        inputs: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Matrix:
+        shape = (*experts, sum(map(len, parts)), inputs)
+        return Matrix(torch.empty(shape, dtype=dtype, device=device), dtype)
+
+    def write(self, target: Matrix, row: int, stored: Stored) -> None:
+        values = stored.values if stored.scales is None else stored.decoded(target.values.device)
+        upload(target.values[row : row + len(stored.rows)], values)

@@ -1,0 +1,72 @@
+"""The sizes that steps are padded to, and a CUDA graph for each."""
+
+import bisect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from kernels.attention.interface import Shape
+
+
+def _ladder(limit: int, rungs: list[tuple[int, int]]) -> list[int]:
+    """Sizes up to `limit`, where each (step, last) goes on from the one before."""
+    sizes = [0]
+    for step, last in rungs:
+        sizes += range(sizes[-1] + step, min(last, limit) + 1, step)
+    return sorted({*sizes[1:], limit})
+
+
+class Buckets:
+    """Padding costs little: a product's tiles are as coarse, and most kernels skip it."""
+
+    def __init__(self, max_sequences: int, max_tokens: int) -> None:
+        small = [(1, 2), (2, 4), (4, 8), (8, 32), (16, 256), (64, max_sequences)]
+        self.decodes = _ladder(max_sequences, small)
+        self.draws = _ladder(
+            max_sequences, [(1, 1), (7, 8), (8, 16), (16, 64), (64, max_sequences)]
+        )
+        large = [(16, 32), (32, 64), (64, 512), (128, 3072), (256, 8192), (1024, max_tokens)]
+        self.mixed = _ladder(max_tokens, large)
+
+    def shapes(self) -> list[Shape]:
+        """Largest first, so that the others reuse its memory."""
+        shapes = [Shape(tokens, False) for tokens in self.decodes]
+        return sorted(shapes + [Shape(tokens, True) for tokens in self.mixed], reverse=True)
+
+    def shape_for(self, tokens: int, mixed: bool) -> Shape:
+        sizes = self.mixed if mixed else self.decodes
+        return Shape(sizes[bisect.bisect_left(sizes, tokens)], mixed)
+
+    def draws_for(self, draws: int) -> int:
+        return self.draws[bisect.bisect_left(self.draws, draws)]
+
+
+class Graphs:
+    """Graphs that share one pool of memory: a result must be used before the next replay."""
+
+    def __init__(self) -> None:
+        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
+        self._pool: Any = None
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def capture(self, function: Callable[..., Any], *arguments: Hashable) -> None:
+        """The current stream must not be the default one."""
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            result = function(*arguments)
+        finally:
+            graph.capture_end()
+        self._captured[function, arguments] = graph, result
+
+    def run(self, function: Callable[..., Any], *arguments: Hashable) -> Any:
+        """Replay this call if it was captured, and otherwise make it."""
+        if (captured := self._captured.get((function, arguments))) is None:
+            return function(*arguments)
+        captured[0].replay()
+        return captured[1]

@@ -1,0 +1,32 @@
+"""Log-probabilities: computed on the device, and read once the step has finished."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from framework.protocol import LogprobsRequest, TokenLogprobs
+from framework.runner.tables import to_device
+
+
+class Scores:
+    """For each row of `logits`: its token's logprob, the likeliest tokens, and the asked-for ones."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, wishes: Sequence[LogprobsRequest]) -> None:
+        self._wishes = wishes
+        logprobs = logits.log_softmax(-1)
+        width = max(len(wish.token_ids) for wish in wishes)
+        asked = [wish.token_ids + (0,) * (width - len(wish.token_ids)) for wish in wishes]
+        ids = torch.cat(
+            (tokens[:, None].clamp_min(0), to_device(asked, logits.device, tokens.dtype)), 1
+        )
+        top = logprobs.topk(max(wish.top for wish in wishes))
+        results = (logprobs.gather(1, ids.long()), top.indices, top.values)
+        self._results = [result.to("cpu", non_blocking=True) for result in results]
+
+    def read(self) -> list[TokenLogprobs]:
+        rows = zip(self._wishes, *(result.tolist() for result in self._results), strict=True)
+        return [
+            TokenLogprobs(own, ids[: wish.top], top[: wish.top], asked[: len(wish.token_ids)])
+            for wish, (own, *asked), ids, top in rows
+        ]

@@ -1,0 +1,134 @@
+"""One rank's executor: it turns a `Step` into launches, and never waits for the device."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from framework.architecture import LatentAttention
+from framework.layers.context import Batch
+from framework.layers.decoder import Decoder
+from framework.planner.plan import Plan
+from framework.runner.arrangement import arrange
+from framework.runner.embeddings import ContentHash, supply
+from framework.runner.graphs import Buckets, Graphs
+from framework.runner.inputs import Inputs
+from framework.runner.profiler import Profiler
+from framework.runner.reports import Pending, Reporter
+from framework.runner.sampler import Sampler
+from framework.runner.tables import Tables
+from framework.scheduler.step import Step
+from kernels.attention.interface import Geometry, Sequences, Shape
+
+
+def _geometry(model: Decoder, plan: Plan) -> Geometry:
+    spec, ranks = model.architecture.attentions[0], model.context.group.shard.size
+    latent = isinstance(spec, LatentAttention)
+    return Geometry(
+        heads=spec.heads // ranks,
+        kv_heads=1 if isinstance(spec, LatentAttention) else max(1, spec.kv_heads // ranks),
+        head_dim=spec.latent_dim if isinstance(spec, LatentAttention) else spec.head_dim,
+        latent=latent,
+        page_size=plan.cache.page_size,
+        max_sequences=plan.scheduler.max_running,
+        dtype=model.context.dtype,
+    )
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, plan: Plan, attention: ModuleType, sampler: ModuleType, padded: bool
+    ) -> None:
+        """With `padded`, steps take one of a few shapes, which can be compiled and captured."""
+        self.model, self.device = model, model.context.device
+        architecture, limits = model.architecture, plan.scheduler
+        self.geometry = _geometry(model, plan)
+        self._attention = attention.Backend(self.geometry)
+        self._padded = padded
+        self.buckets = Buckets(limits.max_running, limits.max_batch_tokens)
+        self.graphs = Graphs()
+        self.tables = Tables(limits.max_running, plan.max_len, plan.cache.page_size, self.device)
+        self._inputs = Inputs(self.tables, self._attention, self.buckets.shapes(), self.device)
+        self._rope = architecture.attentions[0].rope
+        self._frequencies = torch.tensor(self._rope.frequencies, device=self.device)
+        # Holds the given embeddings before a forward pass, and the final hidden states after it.
+        self.hidden = self._zeros(limits.max_batch_tokens, architecture.hidden)
+        pairs = limits.max_batch_tokens * max((m.router.choices for m in model.mixtures), default=0)
+        self._expert_ids = self._zeros(len(model.mixtures), pairs + -pairs % 4, dtype=torch.int32)
+        self.sampler = Sampler(model, sampler, self.tables, self._inputs.draws, self.hidden)
+        self._reporter = Reporter(model, self.hidden, self._expert_ids)
+        self.hash_embeddings = ContentHash(architecture.hidden, self.device)
+        profiler = Profiler(model.context.group.shard.rank)
+        self.start_profile, self.stop_profile = profiler.start, profiler.stop
+        self._launched: tuple[Sequences, np.ndarray, np.ndarray]
+        self.allocate_cache(pages=0)
+
+    def allocate_cache(self, pages: int) -> None:
+        """Room for pages 1 to `pages`, after the padding page. Graphs must be captured later."""
+        geometry, architecture = self.geometry, self.model.architecture
+        planes = 1 if geometry.latent else 2
+        values = architecture.attentions[0].cached_values(self.model.context.group.shard)
+        page = (geometry.kv_heads, geometry.page_size, values // planes // geometry.kv_heads)
+        shape = (len(architecture.attentions), planes, pages + 1, *page)
+        self.cache = torch.empty(shape, dtype=geometry.dtype, device=self.device)
+        self.cache[:, :, 0] = 0
+
+    def forward(self, step: Step) -> None:
+        self.tables.update(step)
+        sequences, order = arrange(step, self.tables)
+        drawing = np.flatnonzero(np.array(step.samples)[order])
+        shape = Shape(sum(step.counts), sequences.decodes < len(order))
+        if self._padded:
+            shape = self.buckets.shape_for(*shape)
+        self._inputs.send(shape, sequences, drawing)
+        if self.tables.supplies[sequences.rows].any():
+            supply(self.hidden, sequences, self.tables)
+        self.graphs.run(self.run_model, shape)
+        self._launched = sequences, order, drawing
+
+    def sample(self, masks: dict[int, bytes]) -> Pending:
+        sequences, order, drawing = self._launched
+        pending = Pending(len(order))
+        if len(drawing):
+            self._draw(pending, masks)
+        for at in np.flatnonzero(self.tables.reports[sequences.rows]).tolist():
+            row, start, count, first = (int(array[at]) for array in sequences[:4])
+            request, tokens = self.tables.requests[row], range(first, first + count)
+            self._reporter.report(pending, int(order[at]), request, row, start, tokens)
+        return pending.seal(self.device)
+
+    def run_model(self, shape: Shape, only: Sequence[int] | None = None) -> None:
+        """The forward pass over whatever the input buffer holds."""
+        inputs, tables = self._inputs.tokens(shape), self.tables
+        ids, slots, angles = self.model.context.ops.embedding.locate(
+            inputs.rows,
+            inputs.positions,
+            tables.tokens,
+            tables.pages,
+            tables.page_size,
+            self._frequencies,
+            self._rope.gain,
+        )
+        work = self._attention.bind(shape, inputs.attention, inputs.positions, tables.pages)
+        batch = Batch(inputs.live, slots, angles, work, self.cache, self._expert_ids)
+        embedded = self.model.embed(ids, self.hidden)
+        self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
+
+    def _draw(self, pending: Pending, masks: dict[int, bytes]) -> None:
+        sequences, order, drawing = self._launched
+        tables, rows, indices = self.tables, sequences.rows[drawing], order[drawing].tolist()
+        count = self.buckets.draws_for(len(rows)) if self._padded else len(rows)
+        if masks or (tables.adjusts[rows] | tables.reports[rows]).any():
+            lengths = (sequences.starts + sequences.counts)[drawing]
+            by_place = {at: masks[index] for at, index in enumerate(indices) if index in masks}
+            tokens, places, scores = self.sampler.draw_adjusted(count, rows, lengths, by_place)
+            if scores:
+                pending.add_scores([indices[place] for place in places], scores)
+        else:
+            filtered = bool(tables.filters[rows].any())
+            tokens = self.graphs.run(self.sampler.draw_plain, count, filtered)
+        pending.add_tokens(indices, tokens)
+
+    def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype or self.geometry.dtype, device=self.device)

@@ -1,0 +1,92 @@
+"""Getting a GPU rank ready: compile, measure the peak, size the KV pool, and capture graphs."""
+
+import itertools
+
+import torch
+
+from framework.errors import ConfigError
+from framework.planner.plan import Plan
+from framework.protocol import LogprobsRequest, Sampling, Submit
+from framework.runner.runner import Runner
+from framework.scheduler.step import PADDING_PAGE, Admission, Step
+
+CONTEXT_BYTES = 512 << 20  # the CUDA context, which exists before anything can be measured
+GRAPH_BYTES_A_BLOCK = 48 << 10  # the driver's own copy of a block's launches, in each graph
+SPARE_BYTES = 256 << 20
+FRAGMENTATION = 1.15
+
+
+def rehearse(runner: Runner) -> None:
+    """Launch every kernel variant that a step can need, on a few blocks and without inputs."""
+    blocks = runner.model.distinct_blocks()
+    for shape in runner.buckets.shapes():
+        runner.run_model(shape, blocks)
+    for filtered in (False, True):
+        runner.sampler.draw_plain(1, filtered)
+
+
+def _heaviest_step(plan: Plan) -> Step:
+    """The most tokens and sequences, with every sampling feature, all on the padding page."""
+    sequences, tokens = plan.scheduler.max_running, plan.scheduler.max_batch_tokens
+    each = max(1, min(tokens // sequences, plan.max_len - 1))
+    sampling = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0})
+    logprobs = LogprobsRequest(top=1, token_ids=(0,), mode="processed")
+    request = Submit(id=0, prompt=[0] * each, max_tokens=1, sampling=sampling, logprobs=logprobs)
+    rows, pages = list(range(sequences)), [PADDING_PAGE] * -(-each // plan.cache.page_size)
+    return Step(
+        rows=rows,
+        starts=[0] * sequences,
+        counts=[each] * sequences,
+        samples=[True] * sequences,
+        admissions=[Admission(row, request, []) for row in rows],
+        page_grants=[(row, 0, pages) for row in rows],
+    )
+
+
+def measure_workspace(runner: Runner, plan: Plan) -> int:
+    """Bytes that steps need beyond weights and KV. The run also loads torch's own kernels."""
+    peaks = []
+    mask = b"\xff" * (-(-runner.model.architecture.vocabulary // 32) * 4)
+    step = _heaviest_step(plan)
+    for stage in (
+        lambda: runner.forward(step),
+        lambda: runner.sample(dict.fromkeys(step.rows, mask)).wait(),
+    ):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        stage()
+        torch.cuda.synchronize()
+        peaks.append(torch.cuda.max_memory_reserved() - before)
+    torch.cuda.empty_cache()
+    # Graphs keep their memory to themselves, so the sampler's adds to the forward pass's.
+    graphs = len(runner.buckets.shapes()) * len(runner.model.branches) * GRAPH_BYTES_A_BLOCK
+    return int(sum(peaks) * FRAGMENTATION) + graphs * plan.cuda_graphs
+
+
+def affordable_pages(runner: Runner, plan: Plan, workspace: int, free_at_start: int) -> int:
+    free, total = torch.cuda.mem_get_info()
+    own = max(free_at_start - free, torch.cuda.memory_reserved()) + CONTEXT_BYTES
+    page_bytes, page_size = runner.cache[:, :, 0].nbytes, plan.cache.page_size
+    available = free - SPARE_BYTES - workspace
+    if (wanted := plan.cache.pool_tokens) is not None:
+        if wanted // page_size * page_bytes > available:
+            most = max(0, available // page_bytes * page_size)
+            raise ConfigError(f"cache.pool_tokens={wanted}: the GPU has room for {most} tokens")
+        return wanted // page_size
+    pages = min(int(plan.memory_fraction * total) - own - workspace, available) // page_bytes - 1
+    if pages < 1:
+        raise ConfigError(
+            f"memory_fraction={plan.memory_fraction} leaves no room for the KV cache: of the GPU's "
+            f"{total / 1e9:.1f} GB, this rank holds {own / 1e9:.1f}, its steps need "
+            f"{workspace / 1e9:.1f} more, and {free / 1e9:.1f} are free; raise it, lower "
+            "scheduler.max_batch_tokens, or stop other programs on the GPU"
+        )
+    return pages
+
+
+def capture_graphs(runner: Runner) -> None:
+    for shape in runner.buckets.shapes():
+        runner.graphs.capture(runner.run_model, shape)
+    for count, filtered in itertools.product(reversed(runner.buckets.draws), (True, False)):
+        runner.graphs.capture(runner.sampler.draw_plain, count, filtered)

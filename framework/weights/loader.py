@@ -1,0 +1,65 @@
+"""Filling a built model from a source, with progress."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Protocol
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from framework.architecture import Architecture
+from framework.checkpoint import fetch_weights
+from framework.planner.plan import Plan
+from framework.weights.checkpoint import CheckpointSource, map_shards
+from framework.weights.random import RandomSource
+from framework.weights.source import Source
+
+logger = logging.getLogger(__name__)
+
+GPU_READERS = 6  # enough to keep the link busy while pages of the files fault in
+LOG_SECONDS = 10
+
+
+class Loadable(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def load(self, source: Source) -> None:
+        """Slice, convert and copy into storage whose address never changes."""
+
+
+def open_source(plan: Plan, architecture: Architecture, device: torch.device) -> Source:
+    checkpoint = plan.checkpoint
+    if checkpoint.random_weights:
+        return RandomSource(plan.seed, device)
+    tensors = map_shards(fetch_weights(checkpoint.path, checkpoint.revision))
+    return CheckpointSource(architecture, tensors, plan.quantization.stored == "fp8_block")
+
+
+def load(parts: Sequence[Loadable], source: Source, device: torch.device, quiet: bool) -> None:
+    def load_part(part: Loadable) -> int:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        part.load(source)
+        return part.nbytes
+
+    readers = min(GPU_READERS, os.cpu_count() or 1) if device.type == "cuda" else 1
+    total, done, logged = sum(part.nbytes for part in parts), 0, time.monotonic()
+    console = Console(stderr=True)
+    has_bar = console.is_terminal and not quiet
+    pool = ThreadPoolExecutor(readers)
+    try:
+        with Progress(console=console, transient=True, disable=not has_bar) as bar:
+            task = bar.add_task("Loading weights", total=total)
+            for future in as_completed([pool.submit(load_part, part) for part in parts]):
+                done += future.result()
+                bar.update(task, completed=done)
+                if not (has_bar or quiet) and time.monotonic() > logged + LOG_SECONDS:
+                    logger.info("Loading weights: %.1f of %.1f GB", done / 1e9, total / 1e9)
+                    logged = time.monotonic()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,316 @@
+"""The one attention kernel: a tile of queries against a range of keys, with an online softmax.
+
+Prefill, split-KV decode, shared prefixes and both forms of MLA differ only in their work items
+and in how the kernel is specialised.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernels.activation.fused import sigmoid
+from kernels.attention.interface import Scoring
+from kernels.launch import await_inputs, chip, launch
+
+INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+# A work item: `count` tokens from `first` attend to keys `begin` to `end` of page table row `row`.
+# Part WHOLE goes straight to the output, RESUME starts from what the output holds, and part p >= 0
+# is written as each token's p-th partial result. An item with no tokens does nothing.
+ITEM_FIELDS = ("first", "count", "row", "begin", "end", "part")
+WHOLE, RESUME = -1, -2
+_FIELDS, _RESUME = tl.constexpr(len(ITEM_FIELDS)), tl.constexpr(RESUME)
+
+
+class Tiles(NamedTuple):
+    rows: int  # (token, head) pairs a program
+    keys: int
+    warps: int
+    stages: int
+    transposed: bool = False  # keys along the tensor cores' 64 rows, for few queries
+    peel: bool = False  # a loop without masks for the keys that every query sees
+    tma: bool = False
+
+    def tokens(self, group: int) -> int:
+        """Tokens in one item, when `group` query heads share a key head."""
+        return max(1, self.rows // group)
+
+
+class Keys(NamedTuple):
+    """Keys and values as [lines, width] matrices."""
+
+    main: Tensor
+    rope: Tensor | None  # a second part of each key, the same for all heads
+    values: Tensor | None  # None: the main part is the value
+    value_dim: int
+    heads: int
+    page_size: int  # 0: line t holds the step's token t, and head h starts at column h * head_step
+    head_step: int = 0
+
+
+class Results(NamedTuple):
+    """Normalised outputs [*, heads, value_dim], and base-2 log-sum-exps [*, heads] or None."""
+
+    out: Tensor
+    lse: Tensor | None
+
+
+@dataclass(frozen=True)
+class _Variant:
+    rows: int
+    keys: int
+    transposed: bool
+    peel: bool
+    tma: bool
+    heads: int
+    kv_heads: int
+    tile_heads: int
+    key_dim: int
+    rope_dim: int
+    value_dim: int
+    page: int
+    head_step: int
+    query_token_stride: int
+    query_head_stride: int
+    key_stride: int
+    rope_stride: int
+    window: int
+    soft_cap: float
+
+
+@triton.jit
+def _by_query(vector: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return vector[None, :] if V.transposed else vector[:, None]
+
+
+@triton.jit
+def _load_keys(
+    source: tl.tensor,
+    line: tl.tensor,
+    column: tl.tensor,
+    written: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    if V.tma:
+        return source.load([line, column])
+    else:
+        pointers = (
+            source + line.to(tl.int64)[:, None] * STRIDE + column + tl.arange(0, DIM)[None, :]
+        )
+        return tl.load(pointers) if written is None else tl.load(pointers, written[:, None], 0.0)
+
+
+@triton.jit
+def _score(q: tl.tensor, k: tl.tensor, scores: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.transposed:
+        return tl.dot(k, q.T, scores, input_precision="ieee")
+    else:
+        return tl.dot(q, k.T, scores, input_precision="ieee")
+
+
+@triton.jit
+def _attend_range(
+    state: tl.tuple,
+    q: tl.tensor,
+    q_rope: tl.tensor,
+    limits: tl.tensor,
+    keys: tl.tensor,
+    rope_keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    total, peak, mass = state
+    AXIS: tl.constexpr = 0 if V.transposed else 1
+    lanes = tl.arange(0, V.keys)
+    column = kv_head * V.head_step
+    for start in range(begin, end, V.keys):
+        places = start + lanes
+        written = places < end if MASKED else None
+        if V.page == 0:
+            line = start if V.tma else places
+        elif V.page >= V.keys:
+            line = (
+                tl.load(pages + start // V.page) * V.kv_heads + kv_head
+            ) * V.page + start % V.page
+            if not V.tma:
+                line += lanes
+        else:
+            page = tl.load(pages + places // V.page, places < end, 0)
+            line = (page * V.kv_heads + kv_head) * V.page + places % V.page
+        k = _load_keys(keys, line, column, written, V.key_stride, V.key_dim, V).to(q.dtype)
+        scores = _score(q, k, None, V)
+        if V.rope_dim > 0:
+            k_rope = _load_keys(rope_keys, line, 0, written, V.rope_stride, V.rope_dim, V)
+            scores = _score(q_rope, k_rope.to(q.dtype), scores, V)
+        if V.soft_cap > 0:
+            capped = 2 * sigmoid(scores * (2 * scale / LOG2_E / V.soft_cap)) - 1
+            scores = capped * (V.soft_cap * LOG2_E / scale)
+        if MASKED:
+            along = places[:, None] if V.transposed else places[None, :]
+            visible = along <= _by_query(tl.minimum(limits, end - 1), V)
+            if V.window > 0:
+                visible &= along > _by_query(limits, V) - V.window
+            scores = tl.where(visible, scores, -INF)
+        new_peak = tl.maximum(peak, tl.max(scores, AXIS) * scale)
+        base = tl.where(new_peak > -INF, new_peak, 0.0) if MASKED else new_peak
+        weights = tl.exp2(scores * scale - _by_query(base, V))
+        decay = tl.exp2(peak - base)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, AXIS)
+        total *= _by_query(decay, V)
+        if values is None:
+            v = k
+        else:
+            v = _load_keys(values, line, column, written, V.key_stride, V.value_dim, V).to(q.dtype)
+        if MASKED and V.tma:  # the lines past the end may hold another request's NaN
+            v = tl.where(written[:, None], v, 0.0)
+        if V.transposed:
+            total = tl.dot(v.T, weights.to(q.dtype), total, input_precision="ieee")
+        else:
+            total = tl.dot(weights.to(q.dtype), v, total, input_precision="ieee")
+    return total, peak, mass
+
+
+# Run one work item for one block of query heads. Sizes are powers of two; offsets are int64.
+#
+#   queries       [T, heads, key_dim]   strided; rope_queries [T, heads, rope_dim] is contiguous
+#   positions     [T]                   a token sees keys up to its own position
+#   first_parts   [T]                   where each token's partial results begin
+#
+# Grid: (items * blocks of heads,). With pages, an item's `begin` is a multiple of V.keys.
+@triton.jit(do_not_specialize=["row_pages"])
+def _flash(
+    queries: tl.tensor,
+    rope_queries: tl.tensor,
+    keys: tl.tensor,
+    rope_keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    first_parts: tl.tensor,
+    items: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    row_pages: tl.tensor,
+    scale: tl.tensor,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = V.heads // V.kv_heads
+    BLOCKS: tl.constexpr = (GROUP + V.tile_heads - 1) // V.tile_heads
+    # The host wrote the item and the positions before the step's first kernel began.
+    item = items + tl.program_id(0) // (V.kv_heads * BLOCKS) * _FIELDS
+    first, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    begin, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    await_inputs(OVERLAP)
+    if count == 0:
+        return
+    kv_head = tl.program_id(0) // BLOCKS % V.kv_heads
+    lanes = tl.arange(0, V.rows)
+    member = tl.program_id(0) % BLOCKS * V.tile_heads + lanes % V.tile_heads
+    live = (lanes // V.tile_heads < count) & (member < GROUP)
+    tokens, heads = first + tl.minimum(lanes // V.tile_heads, count - 1), kv_head * GROUP + member
+    limits = tl.load(positions + tokens) if V.page > 0 else tokens
+    offsets = tokens.to(tl.int64) * V.query_token_stride + heads * V.query_head_stride
+    q = tl.load(queries + offsets[:, None] + tl.arange(0, V.key_dim)[None, :], live[:, None], 0.0)
+    lines = tokens.to(tl.int64) * V.heads + heads
+    q_rope = None
+    if V.rope_dim > 0:
+        rope_offsets = lines[:, None] * V.rope_dim + tl.arange(0, V.rope_dim)[None, :]
+        q_rope = tl.load(rope_queries + rope_offsets, live[:, None], 0.0)
+
+    channels = tl.arange(0, V.value_dim)[None, :]
+    total = tl.zeros((V.rows, V.value_dim), tl.float32)
+    peak, mass = tl.full((V.rows,), -INF, tl.float32), tl.zeros((V.rows,), tl.float32)
+    if V.page == 0:
+        resumes = live & (part == _RESUME)
+        earlier = tl.load(out + lines[:, None] * V.value_dim + channels, resumes[:, None], 0.0)
+        total, peak = earlier.to(tl.float32), tl.load(lse + lines, resumes, -INF)
+        mass = resumes.to(tl.float32)
+    state = (total.T if V.transposed else total, peak, mass)
+    pages = page_table + row.to(tl.int64) * row_pages
+    if V.window > 0:
+        begin = tl.maximum(begin, tl.maximum(tl.min(limits) - V.window + 1, 0) // V.keys * V.keys)
+    elif V.peel:
+        seen_by_all = tl.maximum(tl.minimum(end, tl.min(limits) + 1) - begin, 0)
+        middle = begin + seen_by_all // V.keys * V.keys
+        state = _attend_range(
+            state, q, q_rope, limits, keys, rope_keys, values,
+            pages, kv_head, begin, middle, scale, False, V,
+        )  # fmt: skip
+        begin = middle
+    total, peak, mass = _attend_range(
+        state, q, q_rope, limits, keys, rope_keys, values,
+        pages, kv_head, begin, end, scale, True, V,
+    )  # fmt: skip
+
+    total *= _by_query(1.0 / tl.where(mass == 0, 1.0, mass), V)
+    result = total.T if V.transposed else total
+    if part_out is not None:  # noqa: SIM102 (this test is made while compiling, the next is not)
+        if part >= 0:
+            slots = (tl.load(first_parts + tokens) + part).to(tl.int64) * V.heads + heads
+            tl.store(part_out + slots[:, None] * V.value_dim + channels, result, live[:, None])
+            tl.store(part_lse + slots, peak + tl.log2(mass), live)
+            return
+    tl.store(out + lines[:, None] * V.value_dim + channels, result, live[:, None])
+    if V.page > 0 and lse is not None:
+        tl.store(lse + lines, peak + tl.log2(mass), live)
+
+
+def flash(
+    queries: Tensor,
+    rope_queries: Tensor | None,
+    keys: Keys,
+    items: Tensor,
+    positions: Tensor,
+    page_table: Tensor,
+    scoring: Scoring,
+    tiles: Tiles,
+    results: Results,
+    parts: tuple[Tensor | None, ...] = (None, None, None),
+) -> None:
+    """`parts` holds the partial outputs, their log-sum-exps and `first_parts`."""
+    _, heads, key_dim = queries.shape
+    assert queries.stride(2) == 1 and results.out.is_contiguous()
+    assert keys.values is None or keys.values.stride() == keys.main.stride()
+    rope_dim = 0 if rope_queries is None else rope_queries.shape[2]
+    group = heads // keys.heads
+    tma = tiles.tma and chip().hopper and (keys.page_size == 0 or keys.page_size >= tiles.keys)
+
+    def operand(matrix: Tensor | None, width: int) -> Any:
+        if matrix is None or not tma:
+            return matrix
+        return TensorDescriptor.from_tensor(matrix, [tiles.keys, width])
+
+    variant = _Variant(
+        *(tiles.rows, tiles.keys, tiles.transposed, tiles.peel, tma),
+        *(heads, keys.heads, min(group, tiles.rows), key_dim, rope_dim, keys.value_dim),
+        *(keys.page_size, keys.head_step, queries.stride(0), queries.stride(1)),
+        *(keys.main.stride(0), 0 if keys.rope is None else keys.rope.stride(0)),
+        *(scoring.window or 0, scoring.soft_cap or 0.0),
+    )
+    launch(
+        _flash,
+        (len(items) * keys.heads * triton.cdiv(group, variant.tile_heads),),
+        *(queries, rope_queries, operand(keys.main, key_dim), operand(keys.rope, rope_dim)),
+        *(operand(keys.values, keys.value_dim), *results, *parts),
+        *(items, positions, page_table, page_table.stride(0), scoring.scale * math.log2(math.e)),
+        variant,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )

@@ -1,0 +1,82 @@
+"""What every attention backend takes. A backend is a module with a class `Backend`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LEAST_SHARED = 256  # tokens; reading a shorter common prefix once does not pay for the merge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """One rank's heads and cache."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # of a cached key and value; the latent's width under MLA
+    latent: bool
+    page_size: int
+    max_sequences: int
+    dtype: torch.dtype
+
+
+class Shape(NamedTuple):
+    """All that a step's kernel launches may depend on, so that one graph serves many steps."""
+
+    tokens: int  # padding included
+    mixed: bool  # False: every sequence is a decode
+
+
+class Sequences(NamedTuple):
+    """A step's sequences on the host: decodes, then prefills that continue, then fresh ones."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    firsts: np.ndarray  # each one's first token in the batch
+    decodes: int
+    # For each decode, the leading tokens whose pages it shares with the one before; or None.
+    shared: np.ndarray | None = None
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class Work(Protocol):
+    """Causal attention for one step. The step's own keys are already in the cache."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """[tokens, heads, dim] from queries of that shape and caches [pages, kv_heads, page, dim]."""
+
+    def attend_latent(
+        self,
+        plain: Tensor,
+        rotated: Tensor,
+        entries: Tensor,
+        cache: Tensor,
+        up: Tensor,
+        scoring: Scoring,
+    ) -> Tensor:
+        """MLA's [tokens, heads, value_dim].
+
+        `plain` and `rotated` are the two parts of the queries, [tokens, heads, *]. `entries` is
+        this step's part of the cache [pages, 1, page, latent + rope]. `up` expands a latent to
+        keys and values: [heads, plain_dim + value_dim, latent].
+        """
+
+
+class AttentionBackend(Protocol):
+    def words(self, shape: Shape) -> int:
+        """The size of the int32 work list."""
+
+    def plan(self, shape: Shape, sequences: Sequences, words: np.ndarray) -> None:
+        """Write the next step's work list on the host."""
+
+    def bind(self, shape: Shape, words: Tensor, positions: Tensor, page_table: Tensor) -> Work:
+        """Attention that follows whatever list is in `words` when it runs."""

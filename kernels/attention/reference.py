@@ -1,0 +1,117 @@
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
+
+BUNDLE_TOKENS = 1 << 15  # the most keys gathered at once for a bundle of decodes
+
+
+class _Bundle(NamedTuple):
+    """Sequences with equally many queries, padded to the longest."""
+
+    tokens: Tensor  # [sequences, queries]
+    pages: Tensor  # [sequences, pages]
+    distances: Tensor  # [sequences, 1, queries, keys]: how far a key lies before a query
+    unwritten: tuple[Tensor, ...]  # (sequence, position) of each key past its sequence's end
+
+
+def _bundles(sequences: Sequences) -> Iterator[np.ndarray]:
+    lengths = sequences.starts + sequences.counts
+    remaining = np.argsort(-lengths[: sequences.decodes], kind="stable")
+    while len(remaining):
+        longest = lengths[remaining[0]]
+        alike = np.count_nonzero(lengths[remaining] * 3 + 64 >= longest * 2)
+        size = max(1, min(alike, BUNDLE_TOKENS // longest))
+        yield remaining[:size]
+        remaining = remaining[size:]
+    yield from np.arange(sequences.decodes, len(lengths))[:, None]
+
+
+class Backend:
+    def __init__(self, geometry: Geometry) -> None:
+        self._page_size = geometry.page_size
+        self._sequences: Sequences | None = None
+
+    def words(self, shape: Shape) -> int:
+        return 0
+
+    def plan(self, shape: Shape, sequences: Sequences, words: np.ndarray) -> None:
+        self._sequences = sequences
+
+    def bind(self, shape: Shape, words: Tensor, positions: Tensor, page_table: Tensor) -> "Work":
+        sequences, bundles = self._sequences, []
+        assert sequences is not None
+        for members in _bundles(sequences):
+            count = sequences.counts[members[0]]
+            indices = sequences.firsts[members, None] + np.arange(count)
+            tokens = torch.as_tensor(indices, device=positions.device).long()
+            width = -(-(sequences.starts[members].max() + count) // self._page_size)
+            pages = page_table[sequences.rows[members].tolist(), :width].long()
+            keys = torch.arange(width * self._page_size, device=positions.device, dtype=torch.int32)
+            distances = positions[tokens][:, None, :, None] - keys
+            unwritten = (distances[:, 0, -1] < 0).nonzero(as_tuple=True)
+            bundles.append(_Bundle(tokens, pages, distances, unwritten))
+        return Work(bundles)
+
+
+def _gather(cache: Tensor, bundle: _Bundle, dtype: torch.dtype) -> Tensor:
+    """[sequences, kv_heads, keys, dim], with zeros where a page may hold another request's NaN."""
+    kv_heads = cache.shape[1]
+    blocks = bundle.pages[:, None] * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
+    gathered = cache.flatten(0, 1).index_select(0, blocks.flatten()).to(dtype)
+    gathered = gathered.view(len(blocks), kv_heads, -1, cache.shape[-1])
+    gathered[bundle.unwritten[0], :, bundle.unwritten[1]] = 0
+    return gathered
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bundle: _Bundle, scoring: Scoring) -> Tensor:
+    """q and the result are [sequences, queries, heads, dim]."""
+    visible = bundle.distances >= 0
+    if scoring.window:
+        visible &= bundle.distances < scoring.window
+    if q.shape[1] == 1:  # a key head's queries become rows, so its keys are read once
+        q = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+        return _weigh(q, k, v, visible, scoring).flatten(1, 2)[:, None]
+    return _weigh(q.transpose(1, 2), k, v, visible, scoring).transpose(1, 2)
+
+
+def _weigh(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    if not scoring.soft_cap:
+        return F.scaled_dot_product_attention(
+            q, k, v, visible, scale=scoring.scale, enable_gqa=True
+        )
+    k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+    scores = torch.tanh((q @ k.mT).float() * scoring.scale / scoring.soft_cap) * scoring.soft_cap
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+class Work:
+    def __init__(self, bundles: list[_Bundle]) -> None:
+        self._bundles = bundles
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        out = queries.new_zeros(queries.shape)
+        for bundle in self._bundles:
+            k = _gather(keys, bundle, queries.dtype)
+            v = k if values is keys else _gather(values, bundle, queries.dtype)
+            out[bundle.tokens] = _attend(queries[bundle.tokens], k, v, bundle, scoring)
+        return out
+
+    def attend_latent(
+        self,
+        plain: Tensor,
+        rotated: Tensor,
+        entries: Tensor,
+        cache: Tensor,
+        up: Tensor,
+        scoring: Scoring,
+    ) -> Tensor:
+        to_keys, to_values = up[:, : plain.shape[-1]], up[:, plain.shape[-1] :]
+        absorbed = torch.einsum("thp,hpl->thl", plain, to_keys)
+        mixed = self.attend(torch.cat((absorbed, rotated), dim=-1), cache, cache, scoring)
+        return torch.einsum("thl,hvl->thv", mixed[..., : up.shape[-1]], to_values).contiguous()

@@ -1,0 +1,1 @@
+"""From the device's token and page tables to the model's input."""

@@ -1,0 +1,41 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SUPPLIED = -2  # in the token table: this position's embedding is given, not looked up
+
+
+class Located(NamedTuple):
+    ids: Tensor  # int32 [tokens]
+    slots: Tensor  # int64 [tokens]: page * page_size + offset
+    angles: Tensor  # float32 [tokens, 2, pairs]: cos, then sin
+
+
+def locate(
+    rows: Tensor,
+    positions: Tensor,
+    token_table: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    frequencies: Tensor,
+    gain: float,
+) -> Located:
+    """Each token's id, KV slot and rope angles, from its row and position."""
+    slots = page_table[rows, positions // page_size].long() * page_size + positions % page_size
+    angles = positions[:, None].float() * frequencies
+    turned = torch.stack((angles.cos(), angles.sin()), dim=1) * gain
+    return Located(token_table[rows, positions], slots, turned)
+
+
+def embed(ids: Tensor, table: Tensor, first_id: int, supplied: Tensor, gain: float) -> Tensor:
+    """gain * table[id - first_id]; zeros for an id outside the table.
+
+    A `SUPPLIED` token takes its own row of `supplied` instead, on the shard that holds id 0.
+    """
+    local = ids - first_id
+    inside = (local >= 0) & (local < len(table))
+    rows = torch.where(inside[:, None], table[local * inside], 0)
+    if first_id == 0:
+        rows = torch.where((ids == SUPPLIED)[:, None], supplied[: len(ids)], rows)
+    return (rows.float() * gain).to(table.dtype)

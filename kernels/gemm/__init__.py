@@ -1,0 +1,1 @@
+"""Dense matrix products, in 16 or 8 bits."""

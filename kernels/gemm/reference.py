@@ -1,0 +1,47 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.activation.reference import gated
+from kernels.encoding.reference import decode
+from kernels.operands import Activations, Matrix
+
+
+def _product(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool) -> Tensor:
+    inputs, weights = x.operand(weight.encoding), weight.values
+    if weight.scales is not None and x.scales is not None:
+        inputs, weights = (
+            decode(inputs, x.scales),
+            decode(weights, weight.scales, weight.scale_rows),
+        )
+    elif precise:
+        inputs, weights = inputs.float(), weights.float()
+    return F.linear(inputs, weights, None if bias is None else bias.to(inputs.dtype))
+
+
+def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, as [tokens, outputs]."""
+    return _product(x, weight, bias, precise=False).to(weight.dtype)
+
+
+def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation: str) -> Tensor:
+    """The gated activation of `linear`, whose weight holds the gate's rows first."""
+    return gated(_product(x, weight, bias, precise=False), activation).to(weight.dtype)
+
+
+def linear_terms(
+    x: Activations, weight: Matrix, bias: Tensor | None = None, *, precise: bool = False
+) -> Tensor:
+    """[tokens, terms, outputs] that sum to `linear`; in float32 if `precise`.
+
+    The consumer adds the terms up, so a product can be split along its inputs at no cost.
+    """
+    dtype = torch.float32 if precise else weight.dtype
+    return _product(x, weight, bias, precise).to(dtype)[:, None]
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T in float32, without a float32 copy of the weight."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return F.linear(x, weight).float()

@@ -1,0 +1,103 @@
+"""Launching Triton kernels: overlapped on Hopper, and compiled ahead of time in parallel."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+
+
+class Chip(NamedTuple):
+    hopper: bool  # or newer: it has the tensor copy engine and dependent launches
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+@functools.cache
+def chip() -> Chip:
+    """The current GPU. Without one, an H100 stands in, so the interpreter runs the same tiles."""
+    if not torch.cuda.is_available():
+        return Chip(hopper=True, processors=132, shared_bytes=227 * 1024)
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Chip(gpu.major >= 9, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for the kernel before this one, then let the next one start its own prologue.
+
+    Every program calls this before it reads anything but weights, writes, or returns.
+    """
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch a kernel whose last parameter is `OVERLAP`."""
+    overlap = chip().hopper and not triton.knobs.runtime.interpret
+    options |= {"OVERLAP": overlap, "launch_pdl": overlap}
+    rehearsed = _rehearsed.get()
+    if rehearsed is None:
+        kernel[grid](*args, **options)
+    else:
+        rehearsed.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[Any]]:
+    """Turn launches into background compilations. The list holds the kernels after the block."""
+    requested: list[Any] = []
+    token = _rehearsed.set(requested)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            yield requested
+    finally:
+        _rehearsed.reset(token)
+    compiled = (kernel.result() if hasattr(kernel, "result") else kernel for kernel in requested)
+    requested[:] = {id(kernel): kernel for kernel in compiled}.values()
+
+
+def load_kernels(kernels: list[Any]) -> None:
+    """Build each kernel's C launcher and load its code, which a first launch would do in turn."""
+    device = torch.cuda.current_device()
+
+    def load(kernel: Any) -> None:
+        torch.cuda.set_device(device)
+        kernel._init_handles()
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(load, kernels))
+
+
+def warps_for(elements: int, per_thread: int = 16) -> int:
+    return min(16, max(1, triton.next_power_of_2(elements) // (32 * per_thread)))
+
+
+def use_cache_folder(folder: Path) -> bool:
+    """Keep compiled kernels in `folder`. If it is read-only, work on a copy and return False."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    writable = os.access(folder, os.W_OK)
+    if not writable:
+        copy = Path(tempfile.mkdtemp(prefix="partita-kernels-"))
+        if folder.is_dir():
+            shutil.copytree(folder, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            for inner in (copy, *copy.iterdir()):
+                inner.chmod(0o700)
+        folder = copy
+    triton.knobs.cache.dir = str(folder)
+    triton.knobs.compilation.store_binary_only = True
+    return writable

@@ -1,0 +1,1 @@
+"""The block boundary: sum, residual add, RMS norm and quantisation."""

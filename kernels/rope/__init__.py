@@ -1,0 +1,1 @@
+"""Rotary embeddings, with the write to the KV cache."""

@@ -1,0 +1,196 @@
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernels.launch import await_inputs, launch, warps_for
+
+
+@dataclass(frozen=True)
+class _Heads:
+    queries: int
+    keys: int
+    dim: int  # a power of two
+    pairs: int  # rotated; the channels after them pass through
+    interleaved: bool
+    page: int
+    block: int  # heads a program
+
+
+@triton.jit
+def _partners(channels: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    if H.interleaved:
+        return channels ^ 1
+    else:
+        return (channels + H.pairs) % (2 * H.pairs)
+
+
+@triton.jit
+def _rotate(x: tl.tensor, partner: tl.tensor, angles: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """x and partner are [heads, H.dim]; `angles` points at this token's cos and sin."""
+    channels = tl.arange(0, H.dim)[None, :]
+    if H.interleaved:
+        pairs, leads = channels // 2, channels % 2 == 0
+    else:
+        pairs, leads = channels % H.pairs, channels < H.pairs
+    turned = channels < 2 * H.pairs
+    cos = tl.load(angles + pairs, turned, 1.0)
+    sin = tl.load(angles + H.pairs + pairs, turned, 0.0)
+    return x * cos + partner * tl.where(leads, -sin, sin)
+
+
+@triton.jit
+def _store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+
+
+# Norm and rotate queries and keys; write queries to `out`, and keys and values to their slot.
+#
+#   qkv           [T, queries + 2 * keys, dim]  contiguous
+#   keys, values  [pages, keys, page, dim]      contiguous; offsets are int64
+#   q_norm, k_norm  [dim], or None
+#
+# Grid: (T, cdiv(queries + keys, block)). The program of a key head copies its value too.
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    H: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * H.block + tl.arange(0, H.block)[:, None]
+    channels = tl.arange(0, H.dim)[None, :]
+    partners = _partners(channels, H)
+    is_query, inside = heads < H.queries, heads < H.queries + H.keys
+    is_key = inside & ~is_query
+    if q_norm is not None:
+        own_gain = tl.where(is_query, tl.load(q_norm + channels), tl.load(k_norm + channels))
+        partner_gain = tl.where(is_query, tl.load(q_norm + partners), tl.load(k_norm + partners))
+    await_inputs(OVERLAP)
+    slot = tl.load(slots + token)
+    source = qkv + (token * (H.queries + 2 * H.keys) + heads) * H.dim
+    x = tl.load(source + channels, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + partners, inside, 0.0).to(tl.float32)
+    value = tl.load(source + H.keys * H.dim + channels, is_key, 0.0).to(tl.float32)
+    if q_norm is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / H.dim + eps)
+        x, partner = x * inverse * own_gain, partner * inverse * partner_gain
+    x = _rotate(x, partner, angles + token * 2 * H.pairs, H)
+    tl.store(out + (token * H.queries + heads) * H.dim + channels, x, is_query)
+    line = (slot // H.page * H.keys + heads - H.queries) * H.page + slot % H.page
+    _store_cached(keys + line * H.dim + channels, x, is_key)
+    _store_cached(values + line * H.dim + channels, value, is_key)
+
+
+@triton.jit
+def _load_rotated(
+    source: tl.tensor, mask: tl.tensor, angles: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    channels = tl.arange(0, H.dim)[None, :]
+    x = tl.load(source + channels, mask, 0.0).to(tl.float32)
+    if H.interleaved:  # swapping neighbours in registers keeps the loads wide
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], H.dim // 2, 2)))
+        partner = tl.reshape(tl.join(odd, even), x.shape)
+    else:
+        partner = tl.load(source + _partners(channels, H), mask, 0.0).to(tl.float32)
+    return _rotate(x, partner, angles, H)
+
+
+# Rotate the queries' rope part; norm the latent, rotate the shared key, and cache the two.
+#
+#   queries  [T, queries, dim]      strides QUERY_STRIDE and HEAD_STRIDE
+#   latent   [T, LATENT + dim]      stride LATENT_STRIDE
+#   cache    [slots, LATENT + dim]  contiguous, as are `rotated` and `entries`
+#
+# Grid: (T, cdiv(queries, block) + 1). The last program of a token takes the latent.
+@triton.jit
+def _latent_rope_and_store(
+    queries: tl.tensor,
+    latent: tl.tensor,
+    angles: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    norm: tl.tensor,
+    rotated: tl.tensor,
+    entries: tl.tensor,
+    eps: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    LATENT: tl.constexpr,
+    H: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    channels, columns = tl.arange(0, H.dim)[None, :], tl.arange(0, LATENT)[None, :]
+    gain = tl.load(norm + columns)
+    await_inputs(OVERLAP)
+    angles += token * 2 * H.pairs
+    if tl.program_id(1) + 1 < tl.num_programs(1):
+        heads = tl.program_id(1) * H.block + tl.arange(0, H.block)[:, None]
+        source = queries + token * QUERY_STRIDE + heads * HEAD_STRIDE
+        query = _load_rotated(source, heads < H.queries, angles, H)
+        tl.store(rotated + (token * H.queries + heads) * H.dim + channels, query, heads < H.queries)
+    else:
+        cached = cache + tl.load(slots + token) * (LATENT + H.dim)
+        content = tl.load(latent + token * LATENT_STRIDE + columns).to(tl.float32)
+        key = _load_rotated(latent + token * LATENT_STRIDE + LATENT, channels >= 0, angles, H)
+        content *= tl.rsqrt(tl.sum(content * content) / LATENT + eps) * gain
+        tl.store(entries + token * (LATENT + H.dim) + columns, content)
+        tl.store(entries + token * (LATENT + H.dim) + LATENT + channels, key)
+        _store_cached(cached + columns, content, columns >= 0)
+        _store_cached(cached + LATENT + channels, key, channels >= 0)
+
+
+def rope_and_store(
+    qkv: Tensor,
+    angles: Tensor,
+    slots: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    interleaved: bool,
+) -> Tensor:
+    assert qkv.is_contiguous() and keys.is_contiguous() and values.is_contiguous()
+    _, kv_heads, page, dim = keys.shape
+    tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
+    shape = _Heads(heads, kv_heads, dim, angles.shape[-1], interleaved, page, block=8)
+    out = qkv.new_empty(tokens, heads, dim)
+    grid = (tokens, triton.cdiv(heads + kv_heads, shape.block))
+    tensors = (qkv, angles, slots, keys, values, *(norms or (None, None)), out)
+    warps = warps_for(shape.block * dim, per_thread=8 if tokens <= 256 else 16)
+    launch(_rope_and_store, grid, *tensors, float(eps), shape, num_warps=warps)
+    return out
+
+
+def latent_rope_and_store(
+    queries: Tensor,
+    latent: Tensor,
+    angles: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    norm: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    tokens, heads, dim = queries.shape
+    assert queries.stride(2) == latent.stride(1) == 1 and cache.is_contiguous()
+    shape = _Heads(heads, 1, dim, angles.shape[-1], interleaved, cache.shape[2], block=16)
+    rotated, entries = queries.new_empty(queries.shape), latent.new_empty(latent.shape)
+    grid = (tokens, triton.cdiv(heads, shape.block) + 1)
+    tensors = (queries, latent, angles, slots, cache, norm, rotated, entries)
+    layout = (*queries.stride()[:2], latent.stride(0), len(norm), shape)
+    launch(_latent_rope_and_store, grid, *tensors, float(eps), *layout, num_warps=2)
+    return rotated, entries

@@ -1,0 +1,1 @@
+"""Choosing experts from router logits."""

@@ -1,0 +1,23 @@
+"""Mixtral: Mistral with softmax-routed experts."""
+
+from dataclasses import replace
+
+from framework.architecture import Architecture, ModelConfig, Moe, Routing
+from model_zoo import llama, mistral
+
+
+def describe(config: ModelConfig) -> Architecture:
+    plain = llama.decoder(config, mistral.attention, mixture)
+    return replace(plain, renames=((".mlp.", ".block_sparse_moe."),))
+
+
+def mixture(config: ModelConfig, layer: int) -> Moe:
+    return Moe(
+        name=f"model.layers.{layer}.block_sparse_moe",
+        hidden=config.size("hidden_size"),
+        width=config.size("intermediate_size"),
+        experts=config.size("num_local_experts"),
+        activation=llama.activation(config),
+        routing=Routing(top_k=config.size("num_experts_per_tok"), normalize=True),
+        parts=("w1", "w3", "w2"),
+    )

@@ -1,0 +1,176 @@
+"""Both backends against attention written out plainly, over scattered pages among NaN."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernels.attention import paged, reference
+from kernels.attention.flash import WHOLE
+from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
+from kernels.attention.work_list import decode_items
+from kernels.rope import fused as rope
+from kernels.rope import reference as rope_reference
+from tests.support.tensors import TOLERANCES, assert_close
+
+# (start, count, leading tokens shared with the sequence before)
+DECODES = [(0, 1, 0), (63, 1, 0), (64, 1, 0), (330, 1, 0), (300, 1, 256), (257, 1, 256)]
+MIXED = [(70, 1, 0), (5, 1, 0), (100, 37, 0), (64, 2, 0), (0, 150, 0), (0, 3, 0)]
+PADDING = 3
+
+
+class Scene:
+    def __init__(self, spans, geometry, width, first_page=1):
+        self.geometry, page = geometry, geometry.page_size
+        starts, counts, shared = np.array(spans).T
+        firsts, decodes = np.cumsum(counts) - counts, int((counts == 1).sum())
+        rows = np.arange(len(spans))[::-1].copy()
+        self.sequences = Sequences(rows, starts, counts, firsts, decodes, shared[:decodes])
+        self.live = int(counts.sum())
+        self.shape = Shape(self.live + PADDING, decodes < len(spans))
+        row_pages = -(-int((starts + counts).max()) // page)
+        self.table = (torch.randperm(len(spans) * row_pages) + first_page).view(-1, row_pages).int()
+        for index in np.flatnonzero(shared):
+            common = shared[index] // page
+            self.table[rows[index], :common] = self.table[rows[index - 1], :common]
+        pages = first_page + self.table.numel()
+        self.cache = torch.empty(2, pages, geometry.kv_heads, page, width, dtype=geometry.dtype)
+        self.cache[:, first_page:] = torch.nan
+        self.slots = []
+        for row, end in zip(rows, starts + counts, strict=True):
+            places = torch.arange(end)
+            self.slots.append((self.table[row, places // page].long(), places % page))
+            self.cache[:, self.slots[-1][0], :, self.slots[-1][1]] = self.random(
+                end, 2, geometry.kv_heads, width
+            )
+        positions = [start + offset for start, count, _ in spans for offset in range(count)]
+        self.positions = torch.tensor(positions + [0] * PADDING, dtype=torch.int32)
+
+    def random(self, *shape):
+        return torch.randn(shape).to(self.geometry.dtype)
+
+    def padded(self, x):
+        return torch.cat((x, torch.full((PADDING, *x.shape[1:]), torch.nan, dtype=x.dtype)))
+
+    def work(self, module):
+        backend = module.Backend(self.geometry)
+        words = np.full(backend.words(self.shape), 12345, np.int32)
+        backend.plan(self.shape, self.sequences, words)
+        return backend.bind(self.shape, torch.tensor(words), self.positions, self.table)
+
+    def history(self, index):
+        """[tokens, 2, kv_heads, width]"""
+        return self.cache[:, self.slots[index][0], :, self.slots[index][1]]
+
+    def expected(self, queries, expand, scoring):
+        results = []
+        for index, (first, count) in enumerate(zip(*self.sequences[3:1:-1], strict=True)):
+            keys, values = expand(self.history(index).float())
+            scores = torch.einsum("qhd,khd->hqk", queries[first : first + count].float(), keys)
+            scores *= scoring.scale
+            if scoring.soft_cap:
+                scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
+            distance = self.positions[first : first + count, None] - torch.arange(len(keys))
+            hidden = (distance < 0) | (distance >= (scoring.window or len(keys)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            results.append(torch.einsum("hqk,khd->qhd", weights, values))
+        return torch.cat(results)
+
+
+def geometry_of(dtype, heads, kv_heads, head_dim, page_size, latent=False):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+    return Geometry(**sizes, latent=latent, max_sequences=8, dtype=dtype)
+
+
+def check_grouped(scene, module, scoring):
+    geometry = scene.geometry
+    queries = scene.random(scene.live, geometry.heads, geometry.head_dim)
+    found = scene.work(module).attend(scene.padded(queries), *scene.cache, scoring)
+    group = geometry.heads // geometry.kv_heads
+    expected = scene.expected(queries, lambda kv: kv.repeat_interleave(group, 2).unbind(1), scoring)
+    assert_close(found[: scene.live], expected, TOLERANCES[geometry.dtype])
+
+
+@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "page_size", "scoring"),
+    [
+        (8, 2, 64, Scoring(0.2)),
+        (7, 1, 16, Scoring(0.2)),
+        (2, 2, 128, Scoring(0.3, window=70, soft_cap=2.0)),
+    ],
+)
+def test_grouped_query(device, dtype, module, spans, heads, kv_heads, page_size, scoring):
+    dim = 128 if device.type == "cuda" else 32
+    check_grouped(
+        Scene(spans, geometry_of(dtype, heads, kv_heads, dim, page_size), dim), module, scoring
+    )
+
+
+@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
+@pytest.mark.parametrize(
+    ("heads", "page_size"), [(4, 64), (16, 16), pytest.param(128, 64, marks=pytest.mark.gpu)]
+)
+def test_latent(device, dtype, module, spans, heads, page_size):
+    latent, plain, rotated = (512, 128, 64) if device.type == "cuda" else (64, 32, 16)
+    if heads > 16 and device.type == "cpu":
+        pytest.skip("too slow to interpret")
+    scene = Scene(spans, geometry_of(dtype, heads, 1, latent, page_size, True), latent + rotated)
+    queries = scene.random(scene.live, heads, plain + rotated)
+    up = scene.random(heads, 2 * plain, latent) * latent**-0.5
+    entries = torch.cat([scene.history(i)[start:, 0, 0] for i, (start, _, _) in enumerate(spans)])
+
+    def expand(history):
+        content, key = history[:, 0, 0].split([latent, rotated], dim=1)
+        keys, values = torch.einsum("kl,hdl->khd", content, up.float()).chunk(2, dim=-1)
+        return torch.cat((keys, key[:, None].expand(-1, heads, -1)), dim=-1), values
+
+    scoring, padded = Scoring(1.5 * (plain + rotated) ** -0.5), scene.padded(queries)
+    parts = (padded[..., :plain], padded[..., plain:].contiguous(), scene.padded(entries))
+    found = scene.work(module).attend_latent(*parts, scene.cache[0], up, scoring)
+    assert_close(found[: scene.live], scene.expected(queries, expand, scoring), TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("module", "writer"), [(paged, rope), (reference, rope_reference)])
+def test_f25_slots_past_32_bits(module, writer):
+    with torch.device("cuda"):
+        scene = Scene(MIXED, geometry_of(torch.bfloat16, 16, 8, 128, 64), 128, 2_100_000 // 64)
+        page, offset = (part[:1] for part in scene.slots[0])
+        qkv, unturned = scene.random(1, 32 * 128), torch.eye(2)[:1, :, None].repeat(1, 1, 64)
+        writer.rope_and_store(qkv, unturned, page * 64 + offset, *scene.cache, None, 0.0, False)
+        assert torch.equal(scene.history(0)[0].flatten(), qkv[0, 16 * 128 :])
+        check_grouped(scene, module, Scoring(0.1))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 5000)), max_size=40),
+    st.sampled_from([1, 4, 16]),
+    st.integers(1, 200),
+)
+def test_work_items_cover_each_key_once_within_their_bounds(pairs, tile_tokens, wanted):
+    count, starts = len(pairs), np.array([start for start, _ in pairs], np.int64)
+    shared = [
+        min(s, starts[i], starts[i - 1]) // 16 * 16 * (i > 0) for i, (_, s) in enumerate(pairs)
+    ]
+    order = np.arange(count)
+    sequences = Sequences(order, starts, np.ones_like(starts), order, count, np.array(shared))
+    items, first_parts = (
+        np.zeros((wanted + count + count // 2, 6), np.int32),
+        np.zeros(42, np.int32),
+    )
+    decode_items(sequences, tile_tokens, 64, wanted, items, first_parts)
+    assert first_parts[-1] <= wanted * tile_tokens + 2 * count
+    for token in range(count):
+        mine = items[(items[:, 0] <= token) & (token < items[:, 0] + items[:, 1])]
+        mine = mine[np.argsort(mine[:, 3])]
+        assert [*mine[:, 3], starts[token] + 1] == [0, *mine[:, 4]] and not (mine[:, 3] % 64).any()
+        parts = list(range(first_parts[token + 1] - first_parts[token])) or [WHOLE]
+        assert sorted(mine[:, 5]) == parts
+        assert all(
+            end <= min(shared[row + 1 : token + 1], default=end) for *_, row, _, end, _ in mine
+        )

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+from kernels.activation import fused as activation
+from kernels.activation import reference as activation_reference
+from kernels.embedding import fused as embedding
+from kernels.embedding import reference as embedding_reference
+from kernels.encoding import fused as encoding_fused
+from kernels.encoding.reference import decode, encode
+from kernels.norm import fused as norm
+from kernels.norm import reference as norm_reference
+from kernels.rope import fused as rope
+from kernels.rope import reference as rope_reference
+from tests.support.tensors import CODE_ERRORS, TOLERANCES, assert_close
+
+ENCODINGS = ["int8", "fp8", "fp8_group"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("width", [48, 576])
+def test_encode(dtype, encoding, width):
+    x = (torch.randn(11, width) * torch.rand(11, 1) * 9).to(dtype)
+    x[3] = 0
+    found, expected = encoding_fused.encode(x, encoding), encode(x, encoding)
+    assert_close(found.scales, expected.scales, 1e-6)
+    assert_close(decode(found.codes, found.scales), x, CODE_ERRORS[encoding])
+    differing = found.codes.view(torch.uint8) != expected.codes.view(torch.uint8)
+    assert differing.float().mean() < 0.005  # ties, after a product in place of a division
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_encoding_keeps_a_nan_in_its_own_row(dtype, encoding):
+    x = torch.randn(3, 128).to(dtype)
+    x[1, 5] = torch.nan
+    _, codes, scales = encoding_fused.encode(x, encoding)
+    assert decode(codes, scales).isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("encoding", ["plain", *ENCODINGS])
+@pytest.mark.parametrize(("count", "width"), [(1, 576), (3, 128)])
+def test_add_norm(dtype, encoding, count, width):
+    terms, weight = torch.randn(5, count, width).to(dtype), torch.randn(width).to(dtype)
+    residual = torch.randn(5, width).to(dtype)
+    streams = residual.clone(), residual.clone()
+    how = {"gain": 0.7, "offset": 1.0, "encoding": encoding, "keep_plain": True}
+    found = norm.add_norm(terms, streams[0], weight, 0.1, **how)
+    expected = norm_reference.add_norm(terms, streams[1], weight, 0.1, **how)
+    assert_close(*streams, TOLERANCES[dtype])
+    assert_close(found.plain, expected.plain, TOLERANCES[dtype])
+    if encoding != "plain":
+        assert_close(decode(found.codes, found.scales), expected.plain, CODE_ERRORS[encoding])
+
+
+def test_norm_of_a_slice_into_a_buffer(dtype):
+    terms, weight = torch.randn(4, 1, 208).to(dtype)[..., :128], torch.randn(128).to(dtype)
+    out = torch.full((4, 128), torch.nan, dtype=dtype)
+    norm.add_norm(terms, None, weight, 1e-6, out=out)
+    assert_close(out, norm_reference.add_norm(terms, None, weight, 1e-6).plain, TOLERANCES[dtype])
+
+
+def test_sum_terms(dtype):
+    terms = torch.randn(3, 4, 1100)
+    assert_close(norm.sum_terms(terms, dtype), terms.sum(1), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("name", activation_reference.FUNCTIONS)
+def test_gated_activation(device, name):
+    x = 3 * torch.randn(3, 2 * 1100)
+    assert_close(activation.gated(x, name), activation_reference.gated(x, name), 1e-5)
+
+
+def test_locate(device):
+    tokens = torch.randint(0, 999, (3, 70_000), dtype=torch.int32)
+    pages = torch.randint(0, 2**28, (3, 4375), dtype=torch.int32)
+    rows = torch.tensor([2, 0, 0, 1], dtype=torch.int32)
+    positions = torch.tensor([0, 17, 4000, 69_999], dtype=torch.int32)
+    arguments = (rows, positions, tokens, pages, 16, torch.rand(24), 1.2)
+    found, expected = embedding.locate(*arguments), embedding_reference.locate(*arguments)
+    assert torch.equal(found.ids, expected.ids) and torch.equal(found.slots, expected.slots)
+    assert_close(found.angles, expected.angles, 1e-5)
+
+
+@pytest.mark.parametrize("first_id", [0, 40])
+def test_embed(dtype, first_id):
+    ids = torch.tensor([0, 39, 40, 79, -1, embedding_reference.SUPPLIED], dtype=torch.int32)
+    arguments = (ids, torch.randn(40, 72).to(dtype), first_id, torch.randn(6, 72).to(dtype), 3.0)
+    expected = embedding_reference.embed(*arguments)
+    assert_close(embedding.embed(*arguments), expected, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("pairs", "interleaved", "normed"), [(16, False, True), (8, False, False), (16, True, False)]
+)
+def test_rope_and_store(dtype, pairs, interleaved, normed):
+    qkv, angles = torch.randn(5, (9 + 2 * 3) * 32).to(dtype), torch.randn(5, 2, pairs)
+    norms = tuple(torch.randn(2, 32).to(dtype)) if normed else None
+    slots = torch.tensor([9, 3, 4, 15, 0])
+    caches = torch.zeros(2, 2, 4, 3, 4, 32, dtype=dtype)
+    found, expected = (
+        module.rope_and_store(qkv, angles, slots, *cache, norms, 0.1, interleaved)
+        for module, cache in zip((rope, rope_reference), caches, strict=True)
+    )
+    assert_close(found, expected, TOLERANCES[dtype])
+    assert_close(caches[0].flatten(0, 3), caches[1].flatten(0, 3), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_latent_rope_and_store(dtype, interleaved):
+    queries, latent = torch.randn(5, 20 * 48 + 80).to(dtype).split([20 * 48, 80], dim=1)
+    queries = queries.unflatten(1, (20, 48))[..., 32:]
+    angles, slots, gain = torch.randn(5, 2, 8), torch.tensor([9, 3, 4, 15, 0]), torch.randn(64)
+    caches = torch.zeros(2, 4, 1, 4, 80, dtype=dtype)
+    found, expected = (
+        module.latent_rope_and_store(
+            queries, latent, angles, slots, cache, gain.to(dtype), 0.1, interleaved
+        )
+        for module, cache in zip((rope, rope_reference), caches, strict=True)
+    )
+    for pair in (*zip(found, expected, strict=True), caches.flatten(1, 3)):
+        assert_close(*pair, TOLERANCES[dtype])

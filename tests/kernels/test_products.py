@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+from kernels.encoding.reference import decode, encode
+from kernels.gemm import fused, reference
+from kernels.gemm.per_head import per_head_product
+from kernels.gemm.tile import Tiles
+from kernels.moe import fused as moe
+from kernels.moe import reference as moe_reference
+from kernels.operands import Matrix
+from kernels.routing.reference import NO_EXPERT
+from tests.support.tensors import CODE_ERRORS, FORMATS, TOLERANCES, assert_close, random_matrix
+
+
+@pytest.mark.parametrize("encoding", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+def test_linear(dtype, encoding, tokens):
+    weight = random_matrix(encoding, dtype, [192, 80], 320)
+    x, bias = encode(torch.randn(tokens, 320).to(dtype), encoding), torch.randn(272).to(dtype)
+    expected = reference.linear_terms(x, weight, bias, precise=True)[:, 0]
+    assert_close(fused.linear(x, weight, bias), expected, TOLERANCES[dtype])
+    assert_close(fused.linear_terms(x, weight, bias).sum(1), expected, TOLERANCES[dtype])
+    gated = reference.gated(expected, "silu")
+    assert_close(fused.gated_linear(x, weight, bias, "silu"), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("encoding", FORMATS)
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        Tiles(16, 64, 128, 4, 3, swap=True, tma=True, splits=2),
+        Tiles(64, 32, 64, 4, 2, band=2, splits=4),
+    ],
+)
+def test_any_tiling_gives_the_same_product(dtype, encoding, tiles):
+    weight = random_matrix(encoding, dtype, [200], 336)
+    x, bias = encode(torch.randn(130, 336).to(dtype), encoding), torch.randn(200).to(dtype)
+    expected = reference.linear_terms(x, weight, bias, precise=True)[:, 0]
+    # Hopper's tensor cores keep about 14 bits while they sum FP8 products.
+    tolerance = 1e-3 if "fp8" in encoding else 1e-5
+    assert_close(fused.product(x, weight, bias, tiles).sum(1), expected, tolerance)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_router_logits_keep_float32(dtype, tokens):
+    weight, x = (
+        random_matrix("plain", dtype, [7], 1024),
+        encode(torch.randn(tokens, 1024).to(dtype), "plain"),
+    )
+    expected = x.plain.double() @ weight.values.double().T
+    assert_close(fused.linear_terms(x, weight, precise=True).sum(1), expected, 1e-5)
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8", "fp8_group"])
+def test_quantised_reference_is_near_the_plain_product(device, encoding):
+    weight, x = random_matrix(encoding, torch.float32, [64], 320), torch.randn(4, 320)
+    expected = x @ decode(weight.values, weight.scales, weight.scale_rows).T
+    assert_close(reference.linear(encode(x, encoding), weight), expected, CODE_ERRORS[encoding])
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_per_head_product(dtype, tokens):
+    x, up = torch.randn(tokens, 3, 48).to(dtype)[..., :32], torch.randn(3, 80, 32).to(dtype)
+    weight, count = up[:, 16:].mT, torch.tensor([tokens - 1], dtype=torch.int32)
+    found = per_head_product(x, weight, count, mostly_live=tokens < 10)
+    expected = torch.einsum("thk,hkn->thn", x.float(), weight.float())
+    assert_close(found[:-1], expected[:-1], TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("encoding", FORMATS)
+@pytest.mark.parametrize("tokens", [2, 9, 90, 300])
+def test_experts(dtype, encoding, tokens):
+    gate_up = random_matrix(encoding, dtype, [144, 144], 160, experts=(5,))
+    down = random_matrix(encoding, dtype, [160], 144, experts=(5,))
+    x = encode(torch.randn(tokens, 160).to(dtype), encoding)
+    popularity = torch.tensor([4.0, 1e-9, 1.0, 1.0, 2.0]).expand(tokens, -1)
+    ids, weights = torch.multinomial(popularity, 2).int(), torch.rand(tokens, 2)
+    ids[0, 1] = ids[-1, 0] = NO_EXPERT
+    arguments = (x, ids, weights, gate_up, down, "silu", True)
+    found, expected = moe.run_experts(*arguments), moe_reference.run_experts(*arguments)
+    # A last-bit difference between the two products can move one code of the second's input.
+    tolerance = TOLERANCES[dtype] + CODE_ERRORS[encoding] / 2
+    assert_close(found.float().sum(1), expected.sum(1), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 5, 4000])
+@pytest.mark.parametrize("backend", [moe, moe_reference])
+def test_f25_the_last_expert_of_a_tensor_past_32_bits(backend, tokens):
+    with torch.device("cuda"):
+        matrices = []
+        for shape in ((256, 4096, 7168), (256, 7168, 2048)):
+            codes, scales = torch.zeros(shape, dtype=torch.int8), torch.rand(*shape[:2], 1) / 4000
+            codes[255].random_(-127, 128)
+            matrices.append(Matrix(codes, torch.bfloat16, "int8", scales))
+        x = encode(torch.randn(tokens, 7168).bfloat16(), "int8")
+        ids, weights = torch.full((tokens, 1), 255, dtype=torch.int32), torch.ones(tokens, 1)
+        found = backend.run_experts(x, ids, weights, *matrices, "silu")
+        gate_up, down = (matrix.expert(255) for matrix in matrices)
+        inner = encode(reference.gated_linear(x, gate_up, None, "silu"), "int8")
+        assert_close(found[:, 0], reference.linear(inner, down), 0.015)

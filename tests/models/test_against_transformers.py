@@ -1,0 +1,88 @@
+"""In float32 on the CPU, every family gives transformers' greedy tokens and logprobs."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.engine import (
+    LocalEngine,
+    assert_same_as,
+    plan_for,
+    random_prompts,
+    reference_model,
+)
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture(
+    scope="module", params=[*FAMILIES, SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.slow)]
+)
+def pair(request, checkpoints):
+    path = checkpoints(request.param) if request.param in FAMILIES else request.param
+    return LocalEngine(plan_for(path)), reference_model(path)
+
+
+@pytest.fixture
+def engine(pair):
+    pair[0].restart()
+    return pair[0]
+
+
+@pytest.fixture
+def reference(pair):
+    return pair[1]
+
+
+def test_alone(engine, reference):
+    prompts = random_prompts(70)
+    assert_same_as(reference, prompts, engine.complete(prompts, 8))
+
+
+def test_batched(engine, reference):
+    prompts = random_prompts(1, 2, 17, 48, seed=1)
+    assert_same_as(reference, prompts, engine.complete(prompts, 6))
+
+
+def test_chunked(engine, reference):
+    engine.restart(replace(engine.plan.scheduler, max_batch_tokens=23, max_running=4))
+    prompts = random_prompts(5, 70, seed=2)
+    assert_same_as(reference, prompts, engine.complete(prompts, 6))
+
+
+def test_from_the_prefix_cache(engine, reference):
+    prefix, first, second = random_prompts(50, 3, 9, seed=3)
+    engine.complete([prefix + first], 1)
+    prompts = [prefix + second, prefix + first]
+    results = engine.complete(prompts, 4)
+    assert [result.first("cached_tokens") for result in results] == [48, 48]
+    assert_same_as(reference, prompts, results)
+
+
+def test_after_preemption(engine, reference):
+    engine.restart(cache=replace(engine.plan.cache, pool_tokens=64))
+    prompts = random_prompts(15, 14, seed=4)
+    results = engine.complete(prompts, 20)
+    assert engine.scheduler.stats().preemptions > 0
+    assert_same_as(reference, prompts, results)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_moe", {"stacked": True, "mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("granitemoe", {"stacked": True}),
+        ("mixtral", {"stacked": True}),
+        ("deepseek_v2", {"topk_method": "greedy"}),
+        ("deepseek_v3", {"rope_interleave": False, "stacked": True}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 192}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_variants(family, changes, tmp_path):
+    path = write_checkpoint(family, tmp_path, **changes)
+    prompts = random_prompts(40, 7)
+    results = LocalEngine(plan_for(path)).complete(prompts, 4)
+    assert_same_as(reference_model(path), prompts, results)

@@ -1,0 +1,156 @@
+"""Tiny random checkpoints of every family, written by transformers itself.
+
+The weights are large enough that attention is peaked and routers are decisive: a wrong rope,
+scale or routing rule moves logprobs far beyond any tolerance in the tests.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 320
+BOS, EOS = "<|bos|>", "<|eos|>"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+DEEPSEEK = EXPERTS | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {
+        "num_attention_heads": 6,
+        "hidden_size": 192,
+        "tie_word_embeddings": True,
+        "rope_parameters": YARN,
+    },
+    "qwen3": {"head_dim": 64},
+    "qwen3_moe": EXPERTS | {"head_dim": 32, "num_experts": 8, "norm_topk_prob": True},
+    "granitemoe": {
+        "intermediate_size": 128,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.11,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "deepseek_v2": DEEPSEEK
+    | {
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 2.0,
+    },
+    "deepseek_v3": DEEPSEEK
+    | {"q_lora_rank": 128, "n_shared_experts": 1, "routed_scaling_factor": 2.5},
+    "mistral": {"sliding_window": 24},
+    "mixtral": {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 256},
+    "glm4_moe": EXPERTS
+    | {
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 2.5,
+    },
+    "gemma2": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 24,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 6.0,
+    },
+}
+
+
+def random_model(family, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(
+        family, **json.loads(json.dumps(BASE | FAMILIES[family] | changes))
+    )
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(sum(family.encode()))
+    tied = model.config.tie_word_embeddings
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("bias"):
+            tensor.copy_(0.2 * noise)
+        elif tensor.ndim == 1:
+            tensor.copy_(0.2 * noise + (family != "gemma2"))
+        elif "embed_tokens" in name and not tied:
+            tensor.copy_(noise)
+        else:
+            gain = 1.5 if any(part in name for part in ("q_", "k_proj", "lm_head")) else 1.0
+            tensor.copy_(noise * gain * tensor.shape[-1] ** -0.5)
+    return model
+
+
+def write_tokenizer(folder):
+    """Bytes, after two special tokens, and then unused words to fill the vocabulary."""
+    tokens = [BOS, EOS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"Ġw{index}" for index in range(VOCABULARY - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([BOS, EOS])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": BOS,
+        "eos_token": EOS,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_checkpoint(family, folder, *, stacked=False, **changes):
+    """`stacked` keeps transformers' in-memory names; `changes` are config fields."""
+    folder = Path(folder)
+    random_model(family, **changes).save_pretrained(folder, save_original_format=not stacked)
+    write_tokenizer(folder)
+    return folder
