@@ -50,7 +50,8 @@ class Choice:
         self.matched: int | str | None = None  # the token or text that stopped it
         self.first_token_at = 0.0
         self.unread = False
-        self._text: list[str] = []  # not read yet
+        self._spoken = 0  # tokens turned into text
+        self._text = ""  # not read yet
         self._tokens_read: int | None = None  # None before the first read
 
         params, reply = admitted.job.params, admitted.reply
@@ -68,7 +69,7 @@ class Choice:
         """Take a step's output. True if a stop was found, so that the engine must be told."""
         if self.matched is not None:  # stopped already, and waiting only for the experts
             if output.finish:
-                self.experts = (output.experts or [])[: len(self.prompt) + len(self.tokens) - 1]
+                self._keep_experts(output)
                 self.finish = "stop"
             return False
         if output.cached_tokens is not None:
@@ -77,19 +78,19 @@ class Choice:
             self.prompt_logprobs = output.prompt_logprobs
         if output.logprobs:
             self.logprobs += output.logprobs
+        self.tokens += output.tokens
         if output.finish:
-            self._add_last(output)
-            return False
-        for token in output.tokens:
-            if self._add_token(token):
-                self.finish = None if self.admitted.submit.return_experts else "stop"
-                return True
+            self._end(output)
+        elif self._stops and self._speak(len(self.tokens)):
+            self.finish = None if self.admitted.submit.return_experts else "stop"
+            return True
         return False
 
     def read(self) -> Delta:
+        if not self.finish:
+            self._speak(len(self.tokens))
         start, self._tokens_read, self.unread = self._tokens_read, len(self.tokens), False
-        text = "".join(self._text)
-        self._text.clear()
+        text, self._text = self._text, ""
         first = start is None
         delta = Delta(self, first, self.tokens[start:], self.logprobs[start:], text, self.finish)
         if self._parser:
@@ -98,32 +99,39 @@ class Choice:
                 delta.finish = "tool_calls"
         return delta
 
-    def _add_token(self, token: int) -> bool:
-        self.tokens.append(token)
+    def _speak(self, end: int) -> bool:
+        """Turn the tokens before `end` into text. At a stop, drop the rest and return True.
+
+        With no stops to look for, this waits for a reader, and takes many tokens at once.
+        """
+        start, self._spoken = self._spoken, end
         if self._detokenizer is None:
             return False
-        text = self._detokenizer.add(token)
         if self._stops is None:
-            self._text.append(text)
+            self._text += self._detokenizer.add(self.tokens[start:end])
             return False
-        armed = len(self.tokens) >= self.admitted.submit.min_tokens
-        self._text.append(self._stops.add(text, armed))
-        self.matched = self._stops.matched
-        if self.matched is not None:
-            del self.logprobs[len(self.tokens) :]
-        return self.matched is not None
+        for count in range(start + 1, end + 1):
+            text = self._detokenizer.add(self.tokens[count - 1 : count])
+            self._text += self._stops.add(text, armed=count >= self.admitted.submit.min_tokens)
+            if self._stops.matched is not None:
+                self.matched, self._spoken = self._stops.matched, count
+                del self.tokens[count:], self.logprobs[count:]
+                return True
+        return False
 
-    def _add_last(self, output: Output) -> None:
+    def _end(self, output: Output) -> None:
         assert output.finish not in (None, "error")
-        tokens = output.tokens
         stop_ids = self.admitted.submit.stop_token_ids if output.finish == "stop" else ()
-        stop_token = tokens[-1] if tokens and tokens[-1] in stop_ids else None
+        stop_token = self.tokens[-1] if output.tokens and self.tokens[-1] in stop_ids else None
         unspoken = stop_token is not None and not self._keep_stop
-        if any(map(self._add_token, tokens[:-1] if unspoken else tokens)):
+        if self._speak(len(self.tokens) - unspoken):
             self.finish = "stop"
         else:
-            self.tokens += tokens[-1:] if unspoken else ()
-            self._text += [part.flush() for part in (self._stops, self._detokenizer) if part]
+            self._text += "".join(part.flush() for part in (self._stops, self._detokenizer) if part)
             self.finish, self.matched = output.finish, stop_token
         self.pooled = output.pooled or []
+        self._keep_experts(output)
+
+    def _keep_experts(self, output: Output) -> None:
+        """The last token was never run, and those after a stop string do not count."""
         self.experts = (output.experts or [])[: len(self.prompt) + max(len(self.tokens) - 1, 0)]

@@ -1,6 +1,7 @@
 """Tokens to text as they arrive, at a constant cost a token."""
 
 from codecs import utf_8_decode
+from typing import Any
 
 from framework.frontend.tokenizer import Pieces
 
@@ -12,13 +13,14 @@ class Detokenizer:
         self._pieces = pieces
         self._partial = b""  # the start of a character whose end has not come yet
 
-    def add(self, token: int) -> str:
-        piece = self._pieces[token]
-        if isinstance(piece, str):
-            if not self._partial:
-                return piece
-            piece = piece.encode()
-        data = self._partial + piece
+    def add(self, tokens: list[int]) -> str:
+        pieces: list[Any] = list(map(self._pieces.__getitem__, tokens))
+        if not self._partial:
+            try:
+                return "".join(pieces)
+            except TypeError:  # some piece is part of a character
+                pass
+        data = self._partial + b"".join([p.encode() if type(p) is str else p for p in pieces])
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         return text

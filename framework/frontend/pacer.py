@@ -4,8 +4,8 @@ import asyncio
 
 from framework.frontend.call import Call
 
-# A lone stream gets each token at once; 256 streams get what they have gained every 26 ms.
-SECONDS_PER_EVENT = 100e-6
+# A lone stream gets each token at once; 256 streams get what they have gained about every 50 ms.
+SECONDS_PER_EVENT = 150e-6
 LONGEST_PAUSE = 0.1
 
 
@@ -25,7 +25,8 @@ class Pacer:
         self.due.clear()
         if pause >= 1e-3:  # the loop's timers are no finer
             self._resting = True
-            self._loop.call_later(pause, self._rested)
+            # The pause starts once the woken streams have sent, however slow the core is.
+            self._loop.call_soon(self._loop.call_later, pause, self._rested)
 
     def _rested(self) -> None:
         self._resting = False

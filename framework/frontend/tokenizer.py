@@ -101,8 +101,10 @@ class Tokenizer:
             return self._added[token].encode()
         name: str = self._backend.id_to_token(token) or ""
         if self._byte_level:
-            known = all(char in _ALPHABET for char in name)
-            return bytes(_ALPHABET[char] for char in name) if known else name.encode()
+            try:
+                return bytes(map(_ALPHABET.__getitem__, name))
+            except KeyError:
+                return name.encode()
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         # Decoders strip a space from a text's first token, so another one goes before it.
