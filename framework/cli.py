@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
     try:
         status = _run(sys.argv[1:] if arguments is None else arguments)
     except PartitaError as error:
@@ -121,8 +124,7 @@ def _warn_of_name_clash() -> None:
         return
     logger.warning(
         "Hugging Face's `kernels` %s is installed, and shares its name with a package of ours. "
-        "Give Partita an environment of its own, and run `pip uninstall kernels` there: "
-        "transformers brings it along, but works without it.",
+        "Give Partita an environment of its own, as scripts/install does.",
         version,
     )
 

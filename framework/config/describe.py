@@ -39,7 +39,7 @@ Flags:
   -c, --cfg              print the composed config, with every key
   -h, --help             print this
 
-Quote a value that holds a comma or an equals sign twice: model.path='"a=1, b"'
+Quote a value that holds a comma twice: model.path='"a=1, b"'
 The reference is docs/configuration.md."""
 
 

@@ -16,8 +16,16 @@ from framework.errors import ConfigError
 
 # The grammar rejects commas, apostrophes and most scripts, and expands ${...}.
 LITERAL_KEYS = ("prompt", *SECRET_KEYS)
-# The grammar would turn the name 1.10 into the number 1.1.
-TEXT_KEYS = ("model.path", "model.revision", "model.served_name", "input", "output", "cache_dir")
+# The grammar would turn the name 1.10 into the number 1.1, and reject many file names.
+TEXT_KEYS = (
+    "model.path",
+    "model.revision",
+    "model.served_name",
+    "input",
+    "output",
+    "cache_dir",
+    "recipe",
+)
 
 _ARGUMENT = re.compile(r"(\+{0,2})([\w./-]+)=(.*)", re.DOTALL)
 
@@ -36,6 +44,8 @@ class Assignment:
         try:
             return OverridesParser.create().parse_override(f"{self.key}={self.text}")
         except HydraException:
+            if self.key in TEXT_KEYS and not re.search(r"""[,'"\\]""", self.text):
+                return Assignment(self.key, f'"{self.text}"').parse()  # it can mean only itself
             raise ConfigError(f"{self.key}: {self.quoting_advice()}") from None
 
     def value(self) -> Any:

@@ -30,7 +30,7 @@ def read_recipe(library: Library, name: str) -> Recipe:
 
 
 def _find(library: Library, name: str, folder: Path) -> Path:
-    if not name.endswith((".yaml", ".yml")):
+    if not name.lower().endswith((".yaml", ".yml")):
         return library.file("recipe", name)
     file = (folder / Path(name).expanduser()).resolve()
     if not file.is_file():
@@ -41,7 +41,8 @@ def _find(library: Library, name: str, folder: Path) -> Path:
 def _lay_over(recipe: Recipe, library: Library, file: Path, parents: tuple[Path, ...]) -> None:
     if file in parents:
         raise ConfigError(f"{file} lists itself in its defaults")
-    values = read_yaml(file)
+    if not (values := read_yaml(file)):
+        raise ConfigError(f"{file} is empty; a recipe holds lines such as `quant: fp8`")
     defaults = values.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict):

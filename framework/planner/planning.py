@@ -22,6 +22,8 @@ class Refusal(ConfigError):
 def make_plan(config: Config) -> Plan:
     """The plan to run here and now. Refusals come before any download."""
     draft = check(config).plan
+    if draft.tp > 1:
+        raise ConfigError(f"tp={draft.tp}: the engine runs one rank so far; use tp=1, or task=plan")
     if config.hardware.gpu:  # a described GPU must give way to the real one
         config = structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
     elif config.model.preset is None or draft.checkpoint.random_weights:

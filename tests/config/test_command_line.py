@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -127,3 +128,16 @@ def test_planning_loads_no_torch_and_writes_nothing(partita, write, tmp_path):
     result = partita("task=plan", "recipe=deepseek_h200x8")
     assert (result.returncode, result.stderr) == (0, "")
     assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.slow
+def test_each_job_of_a_sweep_equals_its_lone_run(partita, checkpoints, tmp_path):
+    models, caches = [str(checkpoints(name)) for name in ("llama", "qwen3")], ["radix", "none"]
+    common = ["task=generate", "device=cpu", "prompt=Hi", "task.temperature=0", "task.max_tokens=8"]
+    axes = [f"model.path={','.join(models)}", f"cache={','.join(caches)}"]
+    assert partita("-m", *common, *axes, "output=job.txt", "hydra.job.chdir=true").returncode == 0
+    swept = [(tmp_path / f"job-{number}.txt").read_text() for number in range(1, 5)]
+    for (model, cache), text in zip(product(models, caches), swept, strict=True):
+        alone = partita(*common, f"model.path={model}", f"cache={cache}")
+        assert alone.stdout == text
+    assert swept[0] != swept[2]

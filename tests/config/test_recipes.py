@@ -42,7 +42,7 @@ def test_choosing_a_group_drops_the_recipes_values_for_it(with_recipe):
 
 def test_a_recipe_can_be_a_path_and_extend_another(write):
     file = write(
-        "x.yaml", "defaults: [deepseek_h200x8]\nquant: fp8_block\nserver.port: 1\ncache:\n"
+        "模型 (1).YAML", "defaults: [deepseek_h200x8]\nquant: fp8_block\nserver.port: 1\ncache:\n"
     )
     config = compose([f"recipe={file}"])
     assert (config.tp, config.hardware.name) == (8, "h200")
@@ -63,6 +63,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(with_recipe, encoding):
         ("model:\n  served_name: 1.10\n", "put it in quotes"),
         ("defaults:\n  - override /modle: qwen3_8b\n", "use model"),
         ("defaults: [mine]\n", "lists itself"),
+        ("", "is empty"),
         ("- tp: 2\n", "key: value"),
         ("# caf\xe9\ntp: 2\n".encode("latin-1"), "save it as UTF-8"),
         ("server:\n  api_key: 31337\n", "^server.api_key: use text"),

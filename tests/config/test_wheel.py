@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -9,12 +10,14 @@ import sys
 import venv
 from pathlib import Path
 
+import openai
 import pytest
 
 from framework.config.describe import group_options
 from framework.config.library import Library
 
 ROOT = Path(__file__).resolve().parents[2]
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 COMPOSE_ALL = """
 import json
 from framework.config.compose import compose
@@ -29,8 +32,7 @@ print(json.dumps([str(BUILT_IN), groups]))
 
 
 def run(*command, cwd):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -61,9 +63,25 @@ def test_every_option_composes_beside_a_users_own_conf_package(installed, tmp_pa
     assert groups == group_options(Library())
 
 
-def test_the_command_runs_in_a_read_only_folder(installed, tmp_path, write):
-    write("tuned/config.json", json.dumps(Library().option("model", "smollm2")["preset"]["config"]))
+def test_it_serves_a_relative_path_from_a_read_only_folder(installed, tmp_path, checkpoints):
+    shutil.copytree(checkpoints("llama"), tmp_path / "lr=3e-4, run 2")
     tmp_path.chmod(0o555)
-    output = run(installed / "bin" / "partita", "task=plan", "model.path=tuned", cwd=tmp_path)
-    assert str(tmp_path / "tuned") in output and "It fits" in output
-    assert [entry.name for entry in tmp_path.iterdir()] == ["tuned"]  # root can write anywhere
+    overrides = ['model.path="lr=3e-4, run 2"', 'model.served_name="1.10"', "server.port=0"]
+    command = [installed / "bin" / "partita", "device=cpu", *overrides]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            log = ""
+            while not (ready := re.search(r"Ready at (\S+)", log)):
+                line = server.stderr.readline()
+                assert line, log
+                log += line
+            with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="none") as client:
+                chat = [{"role": "user", "content": "Hi"}]
+                reply = client.chat.completions.create(model="1.10", messages=chat, max_tokens=1)
+        finally:
+            server.terminate()
+            server.communicate()
+    assert (reply.model, reply.usage.completion_tokens) == ("1.10", 1)
+    assert len(list(tmp_path.iterdir())) == 1  # root could write here all the same

@@ -102,6 +102,11 @@ def test_serving_refuses_before_any_download():
         make_plan(compose(["model=deepseek", "hardware=h100"]))
 
 
+def test_several_ranks_are_refused_and_not_run_as_one():
+    with pytest.raises(ConfigError, match="use tp=1"):
+        make_plan(compose(["device=cpu", "tp=3"]))
+
+
 def test_serving_reads_the_checkpoints_own_config(folder, tmp_path, monkeypatch):
     folder(vocab_size=777)
     monkeypatch.setattr("framework.planner.source.fetch_metadata", lambda *_: tmp_path)
