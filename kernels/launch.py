@@ -1,5 +1,6 @@
 """Launching Triton kernels: overlapped on Hopper, and compiled ahead of time in parallel."""
 
+import dataclasses
 import functools
 import os
 import shutil
@@ -45,9 +46,24 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
+@functools.cache
+class _Constants:
+    """A frozen dataclass with each field marked as known while compiling, as shapes must be."""
+
+    def __init__(self, variant: Any) -> None:
+        self.__dict__ = {name: tl.constexpr(value) for name, value in vars(variant).items()}
+        self._text = repr(variant)
+
+    def __repr__(self) -> str:
+        return self._text  # Triton's cache key
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch a kernel whose last parameter is `OVERLAP`."""
-    overlap = chip().hopper and not triton.knobs.runtime.interpret
+    """Launch a kernel whose last parameter is `OVERLAP`. The one before may be a dataclass."""
+    compiled = not triton.knobs.runtime.interpret
+    if compiled and dataclasses.is_dataclass(args[-1]):
+        args = (*args[:-1], _Constants(args[-1]))
+    overlap = compiled and chip().hopper
     options |= {"OVERLAP": overlap, "launch_pdl": overlap}
     rehearsed = _rehearsed.get()
     if rehearsed is None:

@@ -7,6 +7,23 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 
+@pytest.fixture(scope="session")
+def interpreter():
+    """Triton's interpreter, with its rounding to FP8 mended: it drops a carry into the exponent."""
+    module = pytest.importorskip("triton.runtime.interpreter")
+    if torch.cuda.is_available():
+        pytest.skip("the interpreter is off where there is a GPU")
+    original = module._convert_float
+
+    def convert(values, source, target, rounding):
+        if not (source.is_fp32() and target.is_fp8e4nv()):
+            return original(values, source, target, rounding)
+        exact = torch.from_numpy(values.view("float32").copy()).clamp(-448, 448)
+        return exact.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    module._convert_float = convert
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -53,7 +53,9 @@ class Inputs:
         on_gpu = device.type == "cuda"
         stages = []
         for _ in range(STAGES if on_gpu else 1):
-            host = torch.zeros(size, dtype=torch.int32, pin_memory=True) if on_gpu else self._words
+            host = torch.zeros(size, dtype=torch.int32, pin_memory=on_gpu)
+            if device.type == "cpu":
+                host = self._words
             views = self._draw_views(host.numpy(), np)
             stages.append(_Stage(host, host.numpy(), views, torch.cuda.Event() if on_gpu else None))
         self._next_stage: Callable[[], _Stage] = itertools.cycle(stages).__next__

@@ -44,6 +44,7 @@ class Product:
     even_k: bool
     encoding: Encoding
     scale_rows: int
+    one_scale: bool  # a tile's columns lie within one block of scales
     activation: str | None  # gated, if set
 
 
@@ -58,7 +59,6 @@ def prepare(
     tma_w = tiles.tma and aligned and chip().hopper
     tma_x = tma_w and not gathers
     rows = weight.values.view(-1, inputs)
-    scale_rows = weight.scale_rows
     variant = Product(
         *tiles[:3],
         tiles.band,
@@ -67,7 +67,8 @@ def prepare(
         tma_w,
         inputs % tiles.k == 0,
         weight.encoding,
-        scale_rows,
+        weight.scale_rows,
+        weight.scale_rows % tiles.n == 0 == (weight.values.shape[-2] // 2 % tiles.n if activation else 0),
         activation,
     )
     return (
@@ -137,7 +138,7 @@ def _accumulate(
 ) -> tl.tensor:
     if P.encoding != "fp8_group":
         return _dot(x, w, total, P)
-    elif P.scale_rows >= P.n:  # the whole tile lies in one block
+    elif P.one_scale:
         scale = x_scale * tl.load(w_scales + first // P.scale_rows * groups)
         return total + _dot(x, w, None, P) * (scale[None, :] if P.swap else scale[:, None])
     else:

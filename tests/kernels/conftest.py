@@ -6,10 +6,14 @@ import torch
 pytest.importorskip("triton")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+# Masked lanes compute with infinities, which numpy remarks on.
+INTERPRETED = pytest.param("cpu", marks=pytest.mark.filterwarnings("ignore::RuntimeWarning"))
+
+
+@pytest.fixture(params=[INTERPRETED, pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("the interpreter is off where there is a GPU")
+    if request.param == "cpu":
+        request.getfixturevalue("interpreter")
     torch.manual_seed(0)
     with torch.device(request.param):
         yield torch.device(request.param)
