@@ -40,13 +40,15 @@ async def _stream(exchange: Exchange, call: Call, connection: Connection) -> Non
     if any(choice.admitted.submit.grammar for choice in call.choices):
         await call.wait()  # the engine may yet refuse the grammar, and that deserves a status
     await connection.open_stream()
+    events = b"".join(map(event, exchange.first_events(call)))
     while True:
         await call.wait()
-        events = b"".join([event(exchange.event(call, delta)) for delta in call.read()])
+        events += b"".join([event(exchange.event(call, delta)) for delta in call.read()])
         if call.over:
             return await connection.end_stream(events + event(exchange.last_event(call)))
         if events:
             await connection.send({"type": "http.response.body", "body": events, "more_body": True})
+            events = b""
 
 
 def _values(choice: Choice) -> int:

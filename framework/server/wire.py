@@ -35,6 +35,10 @@ class Exchange:
         """The reply when it is not streamed."""
         raise NotImplementedError
 
+    def first_events(self, call: Call) -> list[Any]:
+        """Sent along with a stream's first tokens."""
+        return []
+
     def event(self, call: Call, delta: Delta) -> Any:
         """A stream's event for this delta, or None if it has nothing to say."""
         raise NotImplementedError

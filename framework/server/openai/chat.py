@@ -72,8 +72,17 @@ class ChatCompletions(OpenAIGeneration):
             reply["prompt_token_ids"] = call.choices[0].prompt
         return reply
 
+    def first_events(self, call: Call) -> list[Any]:
+        """OpenAI's client needs to meet the choices in order, whichever has a token first."""
+        opening = {"role": "assistant", "content": ""}
+        empty = {"delta": opening, "logprobs": None, "finish_reason": None}
+        chunks = [self.chunk(CHUNK, call, {"index": each.index} | empty) for each in call.choices]
+        if self.show_prompt_ids:
+            chunks[0]["prompt_token_ids"] = call.choices[0].prompt
+        return chunks
+
     def event(self, call: Call, delta: Delta) -> Any:
-        change: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}
+        change: dict[str, Any] = {}
         if delta.text:
             change["content"] = delta.text
         if delta.reasoning:
@@ -82,10 +91,7 @@ class ChatCompletions(OpenAIGeneration):
             change["tool_calls"] = [{"index": c.index} | _tool_call(c) for c in delta.calls]
         if not (change or delta.finish or delta.logprobs or self.show_ids):
             return None
-        chunk = self.chunk(CHUNK, call, self._choice(delta, "delta", change))
-        if delta.first and self.show_prompt_ids:
-            chunk["prompt_token_ids"] = delta.choice.prompt
-        return chunk
+        return self.chunk(CHUNK, call, self._choice(delta, "delta", change))
 
     def last_event(self, call: Call) -> Any:
         return self.usage_chunk(CHUNK, call)
