@@ -1,6 +1,7 @@
 """The Lark grammar of a chat reply that must finish a thought, or make well-formed calls."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,9 @@ class ReplyGrammar:
             opening = f"{self._text_up_to('preamble', first[0])} {self._fixed(first[1:])}"
         elif after_text and form.openers[0] in self._added_ids:
             opening = f"{self._fixed(form.openers[:1])}? {opening}"
+        elif not after_text and first[0] not in form.openers:
+            # The lexer is greedy: as one lexeme, this would shut out an answer that starts alike.
+            opening = self._fixed(tuple(re.findall(r'"\w+"|.', "".join(first))))
         more = f"({self._fixed(form.between + form.head)} call)*" if self._expected.parallel else ""
         return f"{opening} call {more} {self._fixed(form.end)}"
 

@@ -103,7 +103,7 @@ TOOL_FORMS = {
     ),
     "llama3": ToolForm(
         sign="<|start_header_id|>",
-        head=("{", '"name"', ":", " "),  # JSON's own lexemes, as an answer in JSON starts alike
+        head=(_NAME,),
         middle=(', "parameters": ',),
         tail=("}",),
         between=("; ",),
