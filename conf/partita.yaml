@@ -9,6 +9,9 @@ defaults:
   - sampler: auto
   - cache: radix
   - hardware: auto
+  - parallel: auto
+  - workload: chat
+  - slo: default
   - server: default
 
 device: auto             # auto: the GPU if there is one
@@ -35,6 +38,7 @@ model:
   generation_overrides: {}  # laid over generation_config.json
 
 cache:
+  dtype: auto            # auto: the model's; fp8 halves the bytes of a 16-bit cache
   page_size: null        # tokens a page, a power of two; null: 16 on the CPU, 64 on a GPU
   pool_tokens: null      # null: what memory_fraction leaves on a GPU, a 16th of RAM on the CPU
 

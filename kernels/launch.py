@@ -31,7 +31,7 @@ def chip() -> Chip:
     """The current GPU. Without one, an H100 stands in, so the interpreter runs the same tiles."""
     if not torch.cuda.is_available():
         return Chip(hopper=True, processors=132, shared_bytes=227 * 1024)
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Chip(gpu.major >= 9, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 

@@ -53,7 +53,8 @@ class Attention:
         )
 
     def weights(self) -> Iterator[Weight]:
-        yield from (*self.qkv, *self.qk_norms, self.output)
+        yield from (*self.qkv, self.output)
+        yield from self.qk_norms
 
     def cached_values(self, shard: Shard) -> int:
         """Values that one token adds to one rank's KV cache."""

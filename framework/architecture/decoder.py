@@ -57,7 +57,8 @@ class Architecture:
         return min(attention.rope.max_positions for attention in self.attentions)
 
     def weights(self) -> Iterator[Weight]:
-        yield from dict.fromkeys((self.embedding, self.head, self.final_norm))
+        yield from dict.fromkeys((self.embedding, self.head))
+        yield self.final_norm
         for block in self.blocks:
             yield from block.weights()
 

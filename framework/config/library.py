@@ -22,7 +22,20 @@ from framework.errors import ConfigError
 # By file path, since a user's own `conf` package would shadow ours.
 BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
 PRIMARY = "partita"
-GROUPS = ("task", "model", "quant", "attention", "moe", "sampler", "cache", "hardware", "server")
+GROUPS = (
+    "task",
+    "model",
+    "quant",
+    "attention",
+    "moe",
+    "sampler",
+    "cache",
+    "hardware",
+    "parallel",
+    "workload",
+    "slo",
+    "server",
+)
 
 
 class Library:
@@ -80,7 +93,7 @@ class Library:
                 values = OmegaConf.to_container(loaded.config)
                 tree = merged(tree, nested(default.package or "", values))
         for group, option in listed.overrides.known_choices.items():
-            if group in GROUPS and group != "server":
+            if group in GROUPS and group not in ("server", "slo"):
                 tree = merged(tree, {group: {"name": option}})
         return tree
 

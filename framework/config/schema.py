@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from framework.config.measuring import SloConfig, WorkloadConfig
 from framework.config.server import ServerConfig
 from framework.errors import ConfigError
 
@@ -56,6 +57,7 @@ class Option(Section, frozen=True, kw_only=True):
 class CacheConfig(Section, frozen=True, kw_only=True):
     name: str
     reuse_prefixes: bool
+    dtype: Literal["auto", "fp8"]
     page_size: Count | None
     pool_tokens: Count | None
 
@@ -72,6 +74,11 @@ class SchedulerConfig(Section, frozen=True, kw_only=True):
     max_running: Count | None
     max_queued: Annotated[int, Meta(ge=0)]
     watchdog_seconds: Positive
+
+
+class ParallelConfig(Section, frozen=True, kw_only=True):
+    name: str
+    share_device: bool
 
 
 class Gpu(Section, frozen=True, kw_only=True):
@@ -121,4 +128,7 @@ class Config(Section, frozen=True, kw_only=True):
     scheduler: SchedulerConfig
     hardware: HardwareConfig
     server: ServerConfig
+    parallel: ParallelConfig
+    workload: WorkloadConfig
+    slo: SloConfig
     catalog: Catalog

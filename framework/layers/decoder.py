@@ -3,6 +3,7 @@
 import pkgutil
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +56,7 @@ class Decoder(Composite):
         terms, boundary = residual[:, None], None
         for index in only or range(len(self.branches)):
             branch = self.branches[index]
-            wanted = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
+            wanted: dict[str, Any] = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
             x = (
                 boundary(terms, residual, **wanted)
                 if boundary

@@ -22,7 +22,13 @@ class LatentAttentionLayer(Composite):
         self._latent_norm = NormLayer(spec.latent_norm, context)
         latent_up, self._output = Linear(context, spec.latent_up), Linear(context, spec.output)
         self._up = latent_up.weight.values.unflatten(0, (-1, spec.plain_dim + spec.value_dim))
-        self.parts = (self._down, self._latent_norm, latent_up, self._output, *(self._query_up or ()))
+        self.parts = (
+            self._down,
+            self._latent_norm,
+            latent_up,
+            self._output,
+            *(self._query_up or ()),
+        )
         self.encoding = self._down.encoding
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:

@@ -13,6 +13,7 @@ class Linear:
     def __init__(self, context: Context, *projections: Projection) -> None:
         self._ops, self._projections = context.ops, projections
         self._format = context.format_of(projections)
+        self._gemm = self._format.products(context.ops.gemm)
         shard = context.group.shard
         self.rows = [projection.rows(shard) for projection in projections]
         self._columns = projections[0].columns(shard)
@@ -38,12 +39,12 @@ class Linear:
             row += len(rows)
 
     def __call__(self, x: Activations) -> Tensor:
-        return self._ops.gemm.linear(x, self.weight, self.bias)
+        return self._gemm.linear(x, self.weight, self.bias)
 
     def gated(self, x: Activations, activation: str) -> Tensor:
-        return self._ops.gemm.gated_linear(x, self.weight, self.bias, activation)
+        return self._gemm.gated_linear(x, self.weight, self.bias, activation)
 
     def terms(self, x: Tensor, *, precise: bool = False) -> Tensor:
         """[tokens, terms, outputs], for a consumer that adds them up."""
         encoded = self._ops.encoding.encode(x, self.encoding)
-        return self._ops.gemm.linear_terms(encoded, self.weight, self.bias, precise=precise)
+        return self._gemm.linear_terms(encoded, self.weight, self.bias, precise=precise)

@@ -68,13 +68,14 @@ class Experts:
     """This rank's part of every expert, stacked. Slices of the shared MLP follow the routed ones."""
 
     def __init__(self, spec: Moe, context: Context, shared: int) -> None:
-        self._spec, self._backend = spec, context.moe
+        self._spec = spec
         self._slots: list[tuple[Mlp, int]] = [(spec.expert(e), 0) for e in range(spec.experts)]
         if spec.shared:
             self._slots += [(spec.shared, piece * spec.width) for piece in range(shared)]
         first = spec.expert(0)
         self._width = first.down.columns(context.group.shard)
         self._formats = context.format_of(first.gate_up), context.format_of([first.down])
+        self._backend = self._formats[0].experts(context.moe)
         count, place = (len(self._slots),), (context.dtype, context.device)
         self.gate_up = self._formats[0].allocate(count, [self._width] * 2, spec.hidden, *place)
         self.down = self._formats[1].allocate(count, [range(spec.hidden)], len(self._width), *place)
@@ -84,11 +85,11 @@ class Experts:
         return self.gate_up.nbytes + self.down.nbytes
 
     def load(self, source: Source) -> None:
-        hidden = range(self._spec.hidden)
+        hidden, up_first = range(self._spec.hidden), getattr(self._backend, "UP_FIRST", False)
         for slot, (mlp, offset) in enumerate(self._slots):
             inner = range(self._width.start + offset, self._width.stop + offset)
             gate_up = self.gate_up.expert(slot)
-            for half, projection in enumerate(mlp.gate_up):
+            for half, projection in enumerate(mlp.gate_up[:: -1 if up_first else 1]):
                 stored = source.matrix(projection, inner, hidden)
                 self._formats[0].write(gate_up, half * len(inner), stored)
             self._formats[1].write(

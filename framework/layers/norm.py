@@ -37,7 +37,7 @@ class Boundary:
     def __init__(self, before: Block, norm: Norm, context: Context) -> None:
         self._context, self._gain = context, before.gain
         self._norm = NormLayer(norm, context)
-        self._output_norm = before.output_norm and NormLayer(before.output_norm, context)
+        self._output_norm = NormLayer(before.output_norm, context) if before.output_norm else None
         self.parts = list(filter(None, (self._norm, self._output_norm)))
 
     def __call__(self, terms: Tensor, residual: Tensor, **wanted: Any) -> Activations:

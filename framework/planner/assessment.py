@@ -9,7 +9,7 @@ from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.backends import Needs, choose_backend, choose_ops
 from framework.planner.declarations import declared
-from framework.planner.formats import Format
+from framework.planner.formats import Format, Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.memory import Memory, account, format_bytes
 from framework.planner.plan import CachePlan, Plan, Quantization, SchedulerPlan
@@ -204,7 +204,12 @@ class _Choices:
             reason = "rounded down to whole pages" if pool % page else AS_CONFIGURED
             pool -= pool % page
         self.reasons["cache.pool_tokens"] = reason
-        return CachePlan(reuse_prefixes=cache.reuse_prefixes, page_size=page, pool_tokens=pool)
+        fp8 = cache.dtype == "fp8"
+        if fp8 and (why := Fp8.why_unsupported(self.hardware)):
+            raise ConfigError(f"cache.dtype=fp8 {why}; use cache.dtype=auto")
+        return CachePlan(
+            reuse_prefixes=cache.reuse_prefixes, fp8=fp8, page_size=page, pool_tokens=pool
+        )
 
     def _max_len(self, cache: CachePlan) -> int:
         asked, limit = self.config.model.max_len, self.source.architecture.max_positions

@@ -68,7 +68,8 @@ def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed:
         budget //= plan.tp  # the ranks share one RAM
         workspace = _step_bytes(plan, architecture)
     weights = layout.rank_bytes(plan.tp)
-    token_bytes = architecture.cached_values(Shard(0, plan.tp)) * DTYPE_BYTES[plan.dtype]
+    value_bytes = 1 if plan.cache.fp8 else DTYPE_BYTES[plan.dtype]
+    token_bytes = architecture.cached_values(Shard(0, plan.tp)) * value_bytes
     pool = max(0, budget - weights - workspace) // token_bytes // page * page
 
     longest = -(-plan.max_len // page) * page

@@ -42,6 +42,7 @@ class Backend(Struct, frozen=True):
 
 class CachePlan(Struct, frozen=True, kw_only=True):
     reuse_prefixes: bool
+    fp8: bool = False  # otherwise keys and values have the model's dtype
     page_size: int
     pool_tokens: int | None  # whole pages; None takes what `memory_fraction` leaves on a GPU
 

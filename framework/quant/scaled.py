@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from framework.quant.format import Format
 from framework.weights.source import Stored, upload
 from kernels.encoding.reference import to_codes
 from kernels.operands import (
@@ -17,7 +18,7 @@ from kernels.operands import (
 )
 
 
-class Scaled:
+class Scaled(Format):
     encoding: Encoding
     row_block = 1
     column_block = 1  # 1: a scale covers its whole rows, wherever they are cut

@@ -2,13 +2,12 @@
 
 import torch
 
+from framework.quant.format import Format
 from framework.weights.source import Stored, upload
 from kernels.operands import Matrix
 
 
-class Unquantized:
-    column_block = 1
-
+class Unquantized(Format):
     def allocate(
         self,
         experts: tuple[int, ...],

@@ -19,7 +19,9 @@ def adjust(
     masks: dict[int, bytes],
 ) -> None:
     """Change `logits` in place. Its row i belongs to table row `rows[i]`, of `lengths[i]` tokens."""
-    penalized, places, tokens, biases = [], [], [], []
+    penalized, places = [], []
+    tokens: list[int] = []
+    biases: list[float] = []
     for place, row in enumerate(rows):
         request = tables.requests[row]
         if penalizes(request):

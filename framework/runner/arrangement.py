@@ -12,7 +12,7 @@ def arrange(step: Step, tables: Tables) -> tuple[Sequences, np.ndarray]:
     rows, starts, counts = np.array((step.rows, step.starts, step.counts))
     kinds = (counts > 1) * (1 + (starts == 0))
     order = np.argsort(kinds, kind="stable")
-    decodes = len(rows) - np.count_nonzero(kinds)
+    decodes = len(rows) - int(np.count_nonzero(kinds))
     shared = None
     if decodes > 1:
         order[:decodes], shared = _by_prefix(order[:decodes], rows, starts, tables)

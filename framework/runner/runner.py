@@ -44,12 +44,13 @@ class Runner:
         self.model, self.device = model, model.context.device
         architecture, limits = model.architecture, plan.scheduler
         self.geometry = _geometry(model, plan)
-        self._attention = attention.Backend(self.geometry)
+        self.attention = attention.Backend(self.geometry)
         self._padded = padded
+        self._cache_dtype = torch.float8_e4m3fn if plan.cache.fp8 else self.geometry.dtype
         self.buckets = Buckets(limits.max_running, limits.max_batch_tokens)
         self.graphs = Graphs()
         self.tables = Tables(limits.max_running, plan.max_len, plan.cache.page_size, self.device)
-        self._inputs = Inputs(self.tables, self._attention, self.buckets.shapes(), self.device)
+        self._inputs = Inputs(self.tables, self.attention, self.buckets.shapes(), self.device)
         self._rope = architecture.attentions[0].rope
         self._frequencies = torch.tensor(self._rope.frequencies, device=self.device)
         # Holds the given embeddings before a forward pass, and the final hidden states after it.
@@ -71,7 +72,7 @@ class Runner:
         values = architecture.attentions[0].cached_values(self.model.context.group.shard)
         page = (geometry.kv_heads, geometry.page_size, values // planes // geometry.kv_heads)
         shape = (len(architecture.attentions), planes, pages + 1, *page)
-        self.cache = torch.empty(shape, dtype=geometry.dtype, device=self.device)
+        self.cache = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
         self.cache[:, :, 0] = 0
 
     def forward(self, step: Step) -> None:
@@ -110,7 +111,7 @@ class Runner:
             self._frequencies,
             self._rope.gain,
         )
-        work = self._attention.bind(shape, inputs.attention, inputs.positions, tables.pages)
+        work = self.attention.bind(shape, inputs.attention, inputs.positions, tables.pages)
         batch = Batch(inputs.live, slots, angles, work, self.cache, self._expert_ids)
         embedded = self.model.embed(ids, self.hidden)
         self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)

@@ -86,7 +86,7 @@ def affordable_pages(runner: Runner, plan: Plan, workspace: int, free_at_start: 
 
 
 def capture_graphs(runner: Runner) -> None:
-    for shape in runner.buckets.shapes():
+    for shape in filter(runner.attention.captures, runner.buckets.shapes()):
         runner.graphs.capture(runner.run_model, shape)
     for count, filtered in itertools.product(reversed(runner.buckets.draws), (True, False)):
         runner.graphs.capture(runner.sampler.draw_plain, count, filtered)

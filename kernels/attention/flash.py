@@ -176,7 +176,7 @@ def _attend_range(
         else:
             v = _load_keys(values, line, column, written, V.key_stride, V.value_dim, V).to(q.dtype)
         if MASKED and V.tma:  # the lines past the end may hold another request's NaN
-            v = tl.where(written[:, None], v, 0.0)
+            v = tl.where((places < end)[:, None], v, 0.0)
         if V.transposed:
             total = tl.dot(v.T, weights.to(q.dtype), total, input_precision="ieee")
         else:

@@ -72,6 +72,9 @@ class Work(Protocol):
 
 
 class AttentionBackend(Protocol):
+    def captures(self, shape: Shape) -> bool:
+        """Whether a CUDA graph can hold steps of this shape."""
+
     def words(self, shape: Shape) -> int:
         """The size of the int32 work list."""
 

@@ -65,6 +65,9 @@ class Backend:
         self._latent = geometry.latent
         self._layout = functools.cache(functools.partial(_Layout, geometry))
 
+    def captures(self, shape: Shape) -> bool:
+        return True
+
     def words(self, shape: Shape) -> int:
         return int(self._layout(shape).words)
 

@@ -37,6 +37,9 @@ class Backend:
         self._page_size = geometry.page_size
         self._sequences: Sequences | None = None
 
+    def captures(self, shape: Shape) -> bool:
+        return False
+
     def words(self, shape: Shape) -> int:
         return 0
 

@@ -68,7 +68,9 @@ def prepare(
         inputs % tiles.k == 0,
         weight.encoding,
         weight.scale_rows,
-        weight.scale_rows % tiles.n == 0 == (weight.values.shape[-2] // 2 % tiles.n if activation else 0),
+        weight.scale_rows % tiles.n
+        == 0
+        == (weight.values.shape[-2] // 2 % tiles.n if activation else 0),
         activation,
     )
     return (

@@ -1,0 +1,1 @@
+share_device: false

@@ -1,0 +1,3 @@
+ttft_ms: null
+tpot_ms: null
+percentile: 99
