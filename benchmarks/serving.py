@@ -106,7 +106,9 @@ def summary(name: str, result: dict) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("tools", type=Path)
     parser.add_argument("configs", type=Path)
     parser.add_argument("overrides", nargs="*")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,15 @@ def interpreter():
         return exact.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     module._convert_float = convert
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory(request):
+    """Servers and other test processes plan by the memory that is free."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def pytest_collection_modifyitems(items):

@@ -33,8 +33,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    transposed: bool = False  # keys along the tensor cores' 64 rows, for few queries
-    peel: bool = False  # a loop without masks for the keys that every query sees
+    peel: bool = False  # a loop without masks for the keys that the first query sees
     tma: bool = False
 
     def tokens(self, group: int) -> int:
@@ -65,12 +64,13 @@ class Results(NamedTuple):
 class _Variant:
     rows: int
     keys: int
-    transposed: bool
     peel: bool
     tma: bool
+    alongside: bool
     heads: int
     kv_heads: int
     tile_heads: int
+    blocks: int  # of heads: the programs of one item
     key_dim: int
     rope_dim: int
     value_dim: int
@@ -82,11 +82,6 @@ class _Variant:
     rope_stride: int
     window: int
     soft_cap: float
-
-
-@triton.jit
-def _by_query(vector: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return vector[None, :] if V.transposed else vector[:, None]
 
 
 @triton.jit
@@ -109,14 +104,6 @@ def _load_keys(
 
 
 @triton.jit
-def _score(q: tl.tensor, k: tl.tensor, scores: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.transposed:
-        return tl.dot(k, q.T, scores, input_precision="ieee")
-    else:
-        return tl.dot(q, k.T, scores, input_precision="ieee")
-
-
-@triton.jit
 def _attend_range(
     state: tl.tuple,
     q: tl.tensor,
@@ -134,7 +121,6 @@ def _attend_range(
     V: tl.constexpr,
 ) -> tl.tuple:
     total, peak, mass = state
-    AXIS: tl.constexpr = 0 if V.transposed else 1
     lanes = tl.arange(0, V.keys)
     column = kv_head * V.head_step
     for start in range(begin, end, V.keys):
@@ -152,77 +138,45 @@ def _attend_range(
             page = tl.load(pages + places // V.page, places < end, 0)
             line = (page * V.kv_heads + kv_head) * V.page + places % V.page
         k = _load_keys(keys, line, column, written, V.key_stride, V.key_dim, V).to(q.dtype)
-        scores = _score(q, k, None, V)
+        scores = tl.dot(q, k.T, input_precision="ieee")
         if V.rope_dim > 0:
             k_rope = _load_keys(rope_keys, line, 0, written, V.rope_stride, V.rope_dim, V)
-            scores = _score(q_rope, k_rope.to(q.dtype), scores, V)
+            scores = tl.dot(q_rope, k_rope.to(q.dtype).T, scores, input_precision="ieee")
         if V.soft_cap > 0:
             capped = 2 * sigmoid(scores * (2 * scale / LOG2_E / V.soft_cap)) - 1
             scores = capped * (V.soft_cap * LOG2_E / scale)
         if MASKED:
-            along = places[:, None] if V.transposed else places[None, :]
-            visible = along <= _by_query(tl.minimum(limits, end - 1), V)
+            visible = places[None, :] <= tl.minimum(limits, end - 1)[:, None]
             if V.window > 0:
-                visible &= along > _by_query(limits, V) - V.window
+                visible &= places[None, :] > limits[:, None] - V.window
             scores = tl.where(visible, scores, -INF)
-        new_peak = tl.maximum(peak, tl.max(scores, AXIS) * scale)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         base = tl.where(new_peak > -INF, new_peak, 0.0) if MASKED else new_peak
-        weights = tl.exp2(scores * scale - _by_query(base, V))
+        weights = tl.exp2(scores * scale - base[:, None])
         decay = tl.exp2(peak - base)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, AXIS)
-        total *= _by_query(decay, V)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        total *= decay[:, None]
         if values is None:
             v = k
         else:
             v = _load_keys(values, line, column, written, V.key_stride, V.value_dim, V).to(q.dtype)
         if MASKED and V.tma:  # the lines past the end may hold another request's NaN
             v = tl.where((places < end)[:, None], v, 0.0)
-        if V.transposed:
-            total = tl.dot(v.T, weights.to(q.dtype), total, input_precision="ieee")
-        else:
-            total = tl.dot(weights.to(q.dtype), v, total, input_precision="ieee")
+        total = tl.dot(weights.to(q.dtype), v, total, input_precision="ieee")
     return total, peak, mass
 
 
-# Run one work item for one block of query heads. Sizes are powers of two; offsets are int64.
-#
-#   queries       [T, heads, key_dim]   strided; rope_queries [T, heads, rope_dim] is contiguous
-#   positions     [T]                   a token sees keys up to its own position
-#   first_parts   [T]                   where each token's partial results begin
-#
-# Grid: (items * blocks of heads,). With pages, an item's `begin` is a multiple of V.keys.
-@triton.jit(do_not_specialize=["row_pages"])
-def _flash(
-    queries: tl.tensor,
-    rope_queries: tl.tensor,
-    keys: tl.tensor,
-    rope_keys: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    part_out: tl.tensor,
-    part_lse: tl.tensor,
-    first_parts: tl.tensor,
-    items: tl.tensor,
-    positions: tl.tensor,
-    page_table: tl.tensor,
-    row_pages: tl.tensor,
-    scale: tl.tensor,
-    V: tl.constexpr,
-    OVERLAP: tl.constexpr,
+@triton.jit
+def _run_item(
+    item: tl.tuple, block: tl.tensor, inputs: tl.tuple, outputs: tl.tuple, V: tl.constexpr
 ) -> None:
+    first, count, row, begin, end, part = item
+    queries, rope_queries, keys, rope_keys, values, positions, page_table, row_pages, scale = inputs
+    out, lse, part_out, part_lse, first_parts = outputs
     GROUP: tl.constexpr = V.heads // V.kv_heads
-    BLOCKS: tl.constexpr = (GROUP + V.tile_heads - 1) // V.tile_heads
-    # The host wrote the item and the positions before the step's first kernel began.
-    item = items + tl.program_id(0) // (V.kv_heads * BLOCKS) * _FIELDS
-    first, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    begin, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-    await_inputs(OVERLAP)
-    if count == 0:
-        return
-    kv_head = tl.program_id(0) // BLOCKS % V.kv_heads
-    lanes = tl.arange(0, V.rows)
-    member = tl.program_id(0) % BLOCKS * V.tile_heads + lanes % V.tile_heads
+    BLOCKS: tl.constexpr = V.blocks // V.kv_heads
+    kv_head, lanes = block // BLOCKS, tl.arange(0, V.rows)
+    member = block % BLOCKS * V.tile_heads + lanes % V.tile_heads
     live = (lanes // V.tile_heads < count) & (member < GROUP)
     tokens, heads = first + tl.minimum(lanes // V.tile_heads, count - 1), kv_head * GROUP + member
     limits = tl.load(positions + tokens) if V.page > 0 else tokens
@@ -242,13 +196,13 @@ def _flash(
         earlier = tl.load(out + lines[:, None] * V.value_dim + channels, resumes[:, None], 0.0)
         total, peak = earlier.to(tl.float32), tl.load(lse + lines, resumes, -INF)
         mass = resumes.to(tl.float32)
-    state = (total.T if V.transposed else total, peak, mass)
+    state = (total, peak, mass)
     pages = page_table + row.to(tl.int64) * row_pages
     if V.window > 0:
         begin = tl.maximum(begin, tl.maximum(tl.min(limits) - V.window + 1, 0) // V.keys * V.keys)
     elif V.peel:
-        seen_by_all = tl.maximum(tl.minimum(end, tl.min(limits) + 1) - begin, 0)
-        middle = begin + seen_by_all // V.keys * V.keys
+        least = tl.load(positions + first) if V.page > 0 else first
+        middle = begin + tl.maximum(tl.minimum(end, least + 1) - begin, 0) // V.keys * V.keys
         state = _attend_range(
             state, q, q_rope, limits, keys, rope_keys, values,
             pages, kv_head, begin, middle, scale, False, V,
@@ -259,24 +213,93 @@ def _flash(
         pages, kv_head, begin, end, scale, True, V,
     )  # fmt: skip
 
-    total *= _by_query(1.0 / tl.where(mass == 0, 1.0, mass), V)
-    result = total.T if V.transposed else total
-    if part_out is not None:  # noqa: SIM102 (this test is made while compiling, the next is not)
-        if part >= 0:
-            slots = (tl.load(first_parts + tokens) + part).to(tl.int64) * V.heads + heads
-            tl.store(part_out + slots[:, None] * V.value_dim + channels, result, live[:, None])
-            tl.store(part_lse + slots, peak + tl.log2(mass), live)
-            return
-    tl.store(out + lines[:, None] * V.value_dim + channels, result, live[:, None])
-    if V.page > 0 and lse is not None:
-        tl.store(lse + lines, peak + tl.log2(mass), live)
+    total *= (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
+    if part_out is not None and part >= 0:
+        slots = (tl.load(first_parts + tokens) + part).to(tl.int64) * V.heads + heads
+        tl.store(part_out + slots[:, None] * V.value_dim + channels, total, live[:, None])
+        tl.store(part_lse + slots, peak + tl.log2(mass), live)
+    else:
+        tl.store(out + lines[:, None] * V.value_dim + channels, total, live[:, None])
+        if V.page > 0 and lse is not None:
+            tl.store(lse + lines, peak + tl.log2(mass), live)
+
+
+@triton.jit
+def _load_item(items: tl.tensor, program: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    item = items + program // V.blocks * _FIELDS
+    first, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    return first, count, row, tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+
+
+# Run each work item for each block of query heads. Sizes are powers of two; offsets are int64.
+#
+#   queries      [T, heads, key_dim]  strided; rope_queries [T, heads, rope_dim] is contiguous
+#   positions    [T]                  a token sees keys up to its own position
+#   first_parts  [T]                  where each token's partial results begin
+#   used         [1]                  items in use; None if the grid covers the whole list
+#
+# Grid: (items * V.blocks,), or fewer programs that go round. With pages, an item's `begin` is a
+# multiple of V.keys. The host wrote the lists before the step began, so they need no wait.
+@triton.jit(do_not_specialize=["row_pages"])
+def _flash(
+    queries: tl.tensor,
+    rope_queries: tl.tensor,
+    keys: tl.tensor,
+    rope_keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    first_parts: tl.tensor,
+    items: tl.tensor,
+    used: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    row_pages: tl.tensor,
+    scale: tl.tensor,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    inputs = (
+        queries,
+        rope_queries,
+        keys,
+        rope_keys,
+        values,
+        positions,
+        page_table,
+        row_pages,
+        scale,
+    )
+    outputs = (out, lse, part_out, part_lse, first_parts)
+    if used is None:
+        item = _load_item(items, tl.program_id(0), V)
+        await_inputs(OVERLAP and not V.alongside)
+        if item[1] > 0:
+            _run_item(item, tl.program_id(0) % V.blocks, inputs, outputs, V)
+        if V.alongside:  # noqa: SIM102 (this test is made while compiling, the next is not)
+            if tl.program_id(0) == 0:  # whoever waits for us must find the other one done too
+                await_inputs(OVERLAP)
+    else:
+        programs = tl.load(used) * V.blocks
+        await_inputs(OVERLAP)
+        for program in tl.range(tl.program_id(0), programs, tl.num_programs(0), disable_licm=True):
+            _run_item(_load_item(items, program, V), program % V.blocks, inputs, outputs, V)
+
+
+class Items(NamedTuple):
+    table: Tensor  # [most, len(ITEM_FIELDS)]
+    used: Tensor | None = None  # [1]; then the grid covers only the `usual` count
+    usual: int = 0
+    alongside: bool = False  # run beside the launch before, which made none of our inputs
 
 
 def flash(
     queries: Tensor,
     rope_queries: Tensor | None,
     keys: Keys,
-    items: Tensor,
+    items: Items,
     positions: Tensor,
     page_table: Tensor,
     scoring: Scoring,
@@ -290,6 +313,7 @@ def flash(
     assert keys.values is None or keys.values.stride() == keys.main.stride()
     rope_dim = 0 if rope_queries is None else rope_queries.shape[2]
     group = heads // keys.heads
+    blocks = keys.heads * triton.cdiv(group, tiles.rows)
     tma = tiles.tma and chip().hopper and (keys.page_size == 0 or keys.page_size >= tiles.keys)
 
     def operand(matrix: Tensor | None, width: int) -> Any:
@@ -298,18 +322,25 @@ def flash(
         return TensorDescriptor.from_tensor(matrix, [tiles.keys, width])
 
     variant = _Variant(
-        *(tiles.rows, tiles.keys, tiles.transposed, tiles.peel, tma),
-        *(heads, keys.heads, min(group, tiles.rows), key_dim, rope_dim, keys.value_dim),
+        *(tiles.rows, tiles.keys, tiles.peel, tma, items.alongside),
+        *(heads, keys.heads, min(group, tiles.rows), blocks, key_dim, rope_dim, keys.value_dim),
         *(keys.page_size, keys.head_step, queries.stride(0), queries.stride(1)),
         *(keys.main.stride(0), 0 if keys.rope is None else keys.rope.stride(0)),
         *(scoring.window or 0, scoring.soft_cap or 0.0),
     )
     launch(
         _flash,
-        (len(items) * keys.heads * triton.cdiv(group, variant.tile_heads),),
+        ((len(items.table) if items.used is None else items.usual) * blocks,),
         *(queries, rope_queries, operand(keys.main, key_dim), operand(keys.rope, rope_dim)),
         *(operand(keys.values, keys.value_dim), *results, *parts),
-        *(items, positions, page_table, page_table.stride(0), scoring.scale * math.log2(math.e)),
+        *(
+            items.table,
+            items.used,
+            positions,
+            page_table,
+            page_table.stride(0),
+            scoring.scale * math.log2(math.e),
+        ),
         variant,
         num_warps=tiles.warps,
         num_stages=tiles.stages,

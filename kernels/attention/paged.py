@@ -8,18 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.attention.flash import ITEM_FIELDS, Keys, Results, Tiles, flash
+from kernels.attention.flash import ITEM_FIELDS, Items, Keys, Results, Tiles, flash
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.attention.merge import merge
 from kernels.attention.tiling import choose_tiling
 from kernels.attention.work_list import decode_items, prefill_items
 from kernels.gemm.per_head import per_head_product
+from kernels.launch import chip
 
 
 class _Lists(NamedTuple):
     """Views of the work list, on the host or on the device."""
 
     latent_tokens: Any  # [1]: the leading tokens that read the cache in the latent space
+    prefills_used: Any
+    cached_used: Any
     first_parts: Any
     decode: Any
     prefill: Any
@@ -43,9 +46,12 @@ class _Layout:
         def tiles(tile_tokens: int) -> int:
             return sequences + (shape.tokens - sequences) // tile_tokens if shape.mixed else 0
 
+        # Grids for the worst case, a ragged tile for every sequence, would be nearly all idle.
+        self.usual_prefills = shape.tokens // self.prefill_tokens + 2
+        self.usual_cached = min(shape.tokens // self.cached_tokens + 2, chip().processors)
         fields = len(ITEM_FIELDS)
         self._shapes = (
-            (1,),
+            *[(1,)] * 3,
             (sequences + 1,),
             (self.pieces + sequences + sequences // 2, fields),
             (tiles(self.prefill_tokens), fields),
@@ -81,9 +87,13 @@ class Backend:
         if not shape.mixed:
             return
         keys = "new" if self._latent else "all"
-        prefill_items(sequences, layout.prefill_tokens, keys, lists.prefill)
+        lists.prefills_used[0] = prefill_items(
+            sequences, layout.prefill_tokens, keys, lists.prefill
+        )
         if self._latent:
-            prefill_items(sequences, layout.cached_tokens, "cached", lists.cached)
+            lists.cached_used[0] = prefill_items(
+                sequences, layout.cached_tokens, "cached", lists.cached
+            )
             starts, counts = (array[sequences.decodes :] for array in sequences[1:3])
             lists.latent_tokens[0] += counts[starts > 0].sum()
 
@@ -96,7 +106,9 @@ class Work:
         self, layout: _Layout, mixed: bool, words: Tensor, positions: Tensor, page_table: Tensor
     ) -> None:
         self._tiling, self._parts, self._mixed = layout.tiling, layout.parts, mixed
-        self._lists = layout.lists(words)
+        self._lists = lists = layout.lists(words)
+        self._prefills = Items(lists.prefill, lists.prefills_used, layout.usual_prefills)
+        self._cached = Items(lists.cached, lists.cached_used, layout.usual_cached)
         self._tables = (positions, page_table)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -104,9 +116,9 @@ class Work:
         cached = Keys(keys.view(-1, dim), None, values.view(-1, dim), dim, kv_heads, page_size)
         problem = (queries, None, cached)
         out = queries.new_empty(queries.shape)
-        self._decode(problem, scoring, out)
         if self._mixed:
-            self._run(problem, self._lists.prefill, scoring, self._tiling.prefill, out, None)
+            self._run(problem, self._prefills, scoring, self._tiling.prefill, out, None)
+        self._decode(problem, scoring, out)
         return out
 
     def attend_latent(
@@ -127,23 +139,24 @@ class Work:
         cached = Keys(lines[:, :latent], lines[:, latent:], None, latent, 1, cache.shape[2])
         problem = (absorbed, rotated, cached)
         blended = torch.empty_like(absorbed)
-        self._decode(problem, scoring, blended)
         if not self._mixed:
+            self._decode(problem, scoring, blended)
             return per_head_product(blended, up[:, plain_dim:].mT, *reach)
 
         lse = plain.new_empty(tokens, heads, dtype=torch.float32)
-        self._run(problem, lists.cached, scoring, self._tiling.cached, blended, lse)
+        self._run(problem, self._cached, scoring, self._tiling.cached, blended, lse)
+        self._decode(problem, scoring, blended)
         out = per_head_product(blended, up[:, plain_dim:].mT, *reach)
         expanded = F.linear(entries[:, :latent], up.flatten(0, 1))
         values = expanded[:, plain_dim:]
         new = Keys(expanded, entries[:, latent:], values, out.shape[2], heads, 0, up.shape[1])
-        self._run((plain, rotated, new), lists.prefill, scoring, self._tiling.prefill, out, lse)
+        self._run((plain, rotated, new), self._prefills, scoring, self._tiling.prefill, out, lse)
         return out
 
     def _run(
         self,
         problem: tuple[Tensor, Tensor | None, Keys],
-        items: Tensor,
+        items: Items,
         scoring: Scoring,
         tiles: Tiles,
         out: Tensor,
@@ -156,6 +169,7 @@ class Work:
     ) -> None:
         partial = out.new_empty(self._parts, *out.shape[1:], dtype=torch.float32)
         parts = (partial, partial.new_empty(partial.shape[:2]), self._lists.first_parts)
-        items, tiles = self._lists.decode, self._tiling.decode
+        # Decodes wait for memory and prefills for arithmetic, so they share the chip well.
+        items, tiles = Items(self._lists.decode, alongside=self._mixed), self._tiling.decode
         flash(*problem, items, *self._tables, scoring, tiles, Results(out, None), parts)
         merge(*parts, out)

@@ -89,8 +89,8 @@ def decode_items(
     _write(items, firsts[span], sizes[span], rows[span], piece_begins, piece_ends, part)
 
 
-def prefill_items(sequences: Sequences, tile_tokens: int, keys: str, items: np.ndarray) -> None:
-    """One item for each tile of each prefill.
+def prefill_items(sequences: Sequences, tile_tokens: int, keys: str, items: np.ndarray) -> int:
+    """Write one item for each tile of each prefill, and return their count.
 
     `keys` is "all", "cached" (those of earlier steps) or "new" (by their place in the batch, with
     part RESUME where there are cached ones too).
@@ -105,3 +105,4 @@ def prefill_items(sequences: Sequences, tile_tokens: int, keys: str, items: np.n
         _write(items, *head, firsts, firsts + offsets + sizes, np.where(starts > 0, RESUME, WHOLE))
     else:
         _write(items, *head, 0, starts if keys == "cached" else starts + offsets + sizes, WHOLE)
+    return len(owner)

@@ -6,36 +6,17 @@ from torch import Tensor
 from kernels.activation.fused import gated
 from kernels.gemm import reference
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
-from kernels.gemm.tiling import dense_tiles
+from kernels.gemm.tiling import Kind, dense_tiles
 from kernels.launch import await_inputs, launch
 from kernels.operands import Activations, Matrix
-
-PREFETCH_BYTES = 12 << 20  # what memory can deliver while the kernel before this one ends
-PREFETCH_TOKENS = 64  # a longer product hides its own start
-
-
-@triton.jit
-def _prefetch(first: tl.tensor, live: tl.tensor, span: tl.tensor, PIECES: tl.constexpr) -> None:
-    """Start to move `span` bytes of each row into L2, one piece a thread."""
-    piece = span // (16 * PIECES) * 16
-    addresses = first.to(tl.int64)[:, None] + tl.arange(0, PIECES)[None, :] * piece
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r",
-        [addresses, tl.where(live[:, None], piece, 0)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 # out[t, s] = the part of x[t] @ w.T (+ bias, gated) that falls in split s of the inputs.
 #
-#   out       [tokens, splits, outputs]  contiguous, fully overwritten
-#   upcoming  the weights again, as a pointer, to prefetch `span` bytes a row; or None
+#   out  [tokens, splits, outputs]  contiguous, fully overwritten
 #
 # Grid: (tiles of tokens * tiles of outputs, splits). `tile_product` describes the operands.
-@triton.jit(do_not_specialize=["tokens", "span"])
+@triton.jit(do_not_specialize=["tokens"])
 def _dense(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -43,13 +24,10 @@ def _dense(
     w_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    upcoming: tl.tensor,
-    span: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     x_stride: tl.tensor,
-    PIECES: tl.constexpr,
     P: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -58,12 +36,6 @@ def _dense(
     share = tl.cdiv(inputs, splits * P.k) * P.k
     k_begin, k_end = split * share, tl.minimum(inputs, (split + 1) * share)
     columns = column + tl.arange(0, P.n)
-    if OVERLAP and upcoming is not None:
-        ahead = upcoming + columns.to(tl.int64) * inputs + k_begin
-        span = tl.minimum(span, (k_end - k_begin) * (upcoming.dtype.element_ty.itemsize))
-        _prefetch(ahead, columns < outputs, span, PIECES)
-        if P.activation is not None:
-            _prefetch(ahead + outputs.to(tl.int64) * inputs, columns < outputs, span, PIECES)
     await_inputs(OVERLAP)
     first_row = row_tile * P.m
     rows = first_row + tl.arange(0, P.m)
@@ -83,7 +55,6 @@ def product(
     tiles: Tiles,
     activation: str | None = None,
     precise: bool = False,
-    prefetch: bool = True,
 ) -> Tensor:
     """[tokens, tiles.splits, outputs], in float32 if `precise` or split."""
     values = x.operand(weight.encoding)
@@ -93,15 +64,11 @@ def product(
     dtype = torch.float32 if precise or tiles.splits > 1 else weight.dtype
     out = values.new_empty(tokens, tiles.splits, outputs, dtype=dtype)
     x_operand, w_operand, variant = prepare(values, weight, tiles, activation, gathers=False)
-    prefetches = prefetch and tokens <= PREFETCH_TOKENS and inputs * values.itemsize % 16 == 0
     launch(
         _dense,
         (triton.cdiv(tokens, tiles.m) * triton.cdiv(outputs, tiles.n), tiles.splits),
         *(x_operand, None if weight.scales is None else x.scales, w_operand, weight.scales),
-        *(bias, out, weight.values if prefetches else None),
-        PREFETCH_BYTES // (height * tiles.splits),
-        *(tokens, outputs, inputs, values.stride(0)),
-        max(1, 32 * tiles.warps // tiles.n),
+        *(bias, out, tokens, outputs, inputs, values.stride(0)),
         variant,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
@@ -109,7 +76,7 @@ def product(
     return out
 
 
-def _tiles(x: Activations, weight: Matrix, kind: str) -> Tiles | None:
+def _tiles(x: Activations, weight: Matrix, kind: Kind) -> Tiles | None:
     return dense_tiles(len(x.operand(weight.encoding)), weight, kind)
 
 

@@ -27,7 +27,8 @@ class Tiles(NamedTuple):
     band: int = 8  # tiles of tokens that run together, so that they share weights in L2
     swap: bool = False  # compute the transpose: Hopper's tensor cores want 64 rows
     tma: bool = False  # load through the tensor copy engine
-    splits: int = 1  # along the inputs
+    splits: int = 1  # along the inputs; dense products only
+    span: int = 1  # tiles of outputs that one program takes in turn; experts only
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Product:
     n: int
     k: int
     band: int
+    span: int
     swap: bool
     tma_x: bool
     tma_w: bool
@@ -62,6 +64,7 @@ def prepare(
     variant = Product(
         *tiles[:3],
         tiles.band,
+        tiles.span,
         tiles.swap,
         tma_x,
         tma_w,
@@ -83,11 +86,11 @@ def prepare(
 @triton.jit
 def tile_order(row_tiles: tl.tensor, outputs: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """This program's tile of tokens and its first output column."""
-    per_band = P.band * tl.cdiv(outputs, P.n)
+    per_band = P.band * tl.cdiv(outputs, P.n * P.span)
     first = tl.program_id(0) // per_band * P.band
     height = tl.minimum(row_tiles - first, P.band)
     within = tl.program_id(0) % per_band
-    return first + within % height, within // height * P.n
+    return first + within % height, within // height * (P.n * P.span)
 
 
 @triton.jit

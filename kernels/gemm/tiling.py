@@ -1,4 +1,9 @@
-"""Tile sizes for dense and expert products."""
+"""Tile sizes for dense and expert products: rules drawn from searches on an H100.
+
+Here a tile's `k` is in bytes, until `_fitted` turns it into inputs.
+"""
+
+from typing import Literal
 
 import triton
 
@@ -6,33 +11,90 @@ from kernels.gemm.tile import Tiles
 from kernels.launch import chip
 from kernels.operands import GROUP, Matrix
 
+# What becomes of a dense product. Only terms, precise or not, can be split along the inputs.
+Kind = Literal["whole", "gated", "terms", "precise"]
+
+UNGROUPED_TOKENS = 2  # so few tokens seldom share an expert: each choice is its own tile
+SHORT_INPUT_BYTES = 256  # a product this shallow is all prologue and epilogue
+
 
 def _fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
-    """`tiles`, whose `k` is in bytes, cut down to the inputs and to this chip's shared memory."""
-    size = weight.values.itemsize
+    """`tiles` cut down to the inputs, the blocks of scales, and this chip's shared memory."""
+    size, stages = weight.values.itemsize, tiles.stages
     k = min(tiles.k // size, max(32, triton.next_power_of_2(weight.values.shape[-1])))
-    if weight.encoding == "fp8_group":
-        k = min(k, GROUP)
+    if weight.encoding == "fp8_group" and k > GROUP:
+        k, stages = GROUP, min(8, stages * k // GROUP)
+    if size == 4:  # no tensor cores: wide tiles would not fit in registers
+        tiles = tiles._replace(m=min(tiles.m, 32), n=min(tiles.n, 32), warps=4, swap=False)
     stage = (tiles.m + tiles.n * (1 + gated)) * k * size
-    return tiles._replace(k=k, stages=max(1, min(tiles.stages, chip().shared_bytes // stage)))
+    return tiles._replace(k=k, stages=max(1, min(stages, (chip().shared_bytes - 2048) // stage)))
 
 
-def dense_tiles(tokens: int, weight: Matrix, kind: str) -> Tiles | None:
-    """None where cuBLAS is faster."""
-    gated = kind == "gated"
-    if weight.encoding == "plain" and kind != "precise" and tokens > 16:
-        return None
+def _programs(tiles: Tiles, tokens: int, outputs: int) -> int:
+    return triton.cdiv(tokens, tiles.m) * triton.cdiv(outputs, tiles.n)
+
+
+def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles:
+    wave, blocked = 2 * chip().processors, weight.encoding == "fp8_group"
+    if kind == "precise":
+        few = Tiles(16, 16, 512, 2, 4)
+        return few if tokens <= 32 else Tiles(64, 32, 256, 4, 4, tma=True)
     if tokens <= 16:
-        return _fitted(Tiles(16, 32, 512, 4, 4), weight, gated)
-    if tokens <= 256:
-        return _fitted(Tiles(64, 64, 128, 4, 5, tma=True), weight, gated)
-    return _fitted(Tiles(128, 64 if gated else 128, 128, 8, 3, tma=True), weight, gated)
+        if kind != "terms" and outputs <= 16 * wave and not blocked:
+            return Tiles(16, 32, 256, 4, 6)
+        return Tiles(16, 64, 256, 4, 4, swap=True, tma=kind != "terms" and not blocked)
+    if tokens <= 32 and not blocked:
+        return Tiles(32, 64, 256, 4, 4, swap=True, tma=True)
+    if tokens <= 64 and kind == "whole" and outputs <= 16 * wave and not blocked:
+        return Tiles(64, 16, 256, 4, 5, tma=True)
+    small, middle = Tiles(64, 64, 128, 4, 6, tma=True), Tiles(64, 128, 128, 4, 4, tma=True)
+    if tokens <= 64 or _programs(small, tokens, outputs) <= wave // 2:
+        return small._replace(k=256, stages=4)
+    if kind == "gated":
+        large = Tiles(128, 128, 128, 8, 4, band=16, tma=True)
+        if weight.encoding == "plain" and _programs(large, tokens, outputs) >= 2 * wave:
+            return large
+        return small._replace(stages=4) if blocked else large._replace(n=64, stages=3)
+    if _programs(small, tokens, outputs) <= wave:
+        return small
+    if _programs(middle, tokens, outputs) <= wave or (blocked and weight.values.shape[1] < 4096):
+        return middle
+    return Tiles(128, 128, 128, 8 if blocked else 4, 3, band=16, tma=True)
 
 
-def expert_tiles(pairs: int, weight: Matrix, gated: bool) -> Tiles:
-    per_expert = pairs / len(weight.values)
-    if per_expert <= 12:
-        return _fitted(Tiles(16, 64, 128, 4, 4, swap=True), weight, gated)
-    if per_expert <= 96:
-        return _fitted(Tiles(64, 64 if gated else 128, 128, 4, 4, tma=True), weight, gated)
-    return _fitted(Tiles(128, 64 if gated else 128, 128, 8, 3, tma=True), weight, gated)
+def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
+    """None where cuBLAS is faster."""
+    height, inputs = weight.values.shape
+    outputs, gated = height // 2 if kind == "gated" else height, kind == "gated"
+    if weight.encoding == "plain" and kind != "precise":
+        small = weight.values.nbytes <= 8 << 20 and tokens <= 256
+        if not (tokens <= 64 or small or (gated and tokens > 512)):
+            return None
+    tiles = _fitted(_dense_shape(tokens, outputs, weight, kind), weight, gated)
+    if kind in ("whole", "gated"):
+        return tiles
+    # The consumer reads every term, so splitting pays less as tokens grow.
+    most = 8 if tokens <= 16 or kind == "precise" else 4 if tokens <= 64 else 2
+    room = 2 * chip().processors // _programs(tiles, tokens, outputs)
+    splits = max(1, min(most, room, inputs * weight.values.itemsize // 512))
+    return tiles._replace(splits=1 << splits.bit_length() - 1)
+
+
+def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
+    experts, _, inputs = weight.values.shape
+    per_expert, blocked = tokens * choices / experts, weight.encoding == "fp8_group"
+    shallow = inputs * weight.values.itemsize <= SHORT_INPUT_BYTES
+    if shallow and per_expert <= 12 and not gated:
+        return Tiles(16, 128, 128, 4, 3, swap=True, tma=True)
+    if tokens <= UNGROUPED_TOKENS:
+        return Tiles(16, 32, 256, 4, 4) if gated else Tiles(16, 64, 256, 4, 4, swap=True)
+    if per_expert <= 20:
+        return Tiles(32, 64, 128, 4, 4, swap=True, tma=True)
+    if gated:
+        narrow = per_expert <= 96 or blocked
+        return Tiles(64, 64, 128, 4, 4, tma=True) if narrow else Tiles(128, 64, 128, 8, 3, tma=True)
+    return Tiles(64 if per_expert <= 96 or blocked or shallow else 128, 128, 128, 4, 3, tma=True)
+
+
+def expert_tiles(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
+    return _fitted(_expert_shape(tokens, choices, weight, gated), weight, gated)

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from kernels.encoding.fused import encode
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
-from kernels.gemm.tiling import expert_tiles
+from kernels.gemm.tiling import UNGROUPED_TOKENS, expert_tiles
 from kernels.launch import await_inputs, launch, warps_for
 from kernels.operands import Activations, Matrix
-
-UNGROUPED_TOKENS = 2  # so few tokens seldom share an expert: each pair is its own tile
 
 
 class Grouping(NamedTuple):
@@ -87,7 +85,7 @@ def _experts(
     P: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    tile, column = tile_order(row_tiles, outputs, P)
+    tile, first_column = tile_order(row_tiles, outputs, P)
     lanes = tl.arange(0, P.m)
     await_inputs(OVERLAP)
     if counts is None:
@@ -106,15 +104,18 @@ def _experts(
         gains = tl.load(pair_weights + pairs, live, 0.0)
     else:
         sources, targets = pairs // choices, first_row + lanes
-    result = tile_product(
-        x, x_scales, inputs, first_row, sources, live,
-        w, w_scales, None, expert, column, outputs, inputs, 0, inputs, P,
-    )  # fmt: skip
-    if P.activation is None:
-        result *= gains[:, None]
-    columns = column + tl.arange(0, P.n)[None, :]
-    lines = targets.to(tl.int64)[:, None] * outputs
-    tl.store(out + lines + columns, result, live[:, None] & (columns < outputs))
+    lines = out + targets.to(tl.int64)[:, None] * outputs
+    span = 1 if P.span == 1 else tl.minimum(P.span, tl.cdiv(outputs - first_column, P.n))
+    for piece in tl.range(span, flatten=P.span > 4):
+        column = first_column + piece * P.n
+        result = tile_product(
+            x, x_scales, inputs, first_row, sources, live,
+            w, w_scales, None, expert, column, outputs, inputs, 0, inputs, P,
+        )  # fmt: skip
+        if P.activation is None:
+            result *= gains[:, None]
+        columns = column + tl.arange(0, P.n)[None, :]
+        tl.store(lines + columns, result, live[:, None] & (columns < outputs))
 
 
 def group_pairs(ids: Tensor, experts: int) -> Grouping:
@@ -152,7 +153,7 @@ def expert_product(
     x_operand, w_operand, variant = prepare(values, weight, tiles, activation, bool(activation))
     launch(
         _experts,
-        (row_tiles * triton.cdiv(outputs, tiles.n),),
+        (row_tiles * triton.cdiv(outputs, tiles.n * tiles.span),),
         *(x_operand, None if weight.scales is None else x.scales, w_operand, weight.scales),
         *(out, *grouping, pair_weights),
         *(row_tiles, tokens, choices, experts, outputs, inputs),
@@ -174,8 +175,8 @@ def run_experts(
     has_gaps: bool = False,
 ) -> Tensor:
     grouping = group_pairs(ids, len(gate_up.values))
-    up_tiles = expert_tiles(ids.numel(), gate_up, gated=True)
+    up_tiles = expert_tiles(*ids.shape, gate_up, gated=True)
     inner = encode(expert_product(x, gate_up, grouping, up_tiles, activation), down.encoding)
-    down_tiles = expert_tiles(ids.numel(), down, gated=False)
+    down_tiles = expert_tiles(*ids.shape, down, gated=False)
     out = expert_product(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
     return out.unflatten(0, ids.shape)

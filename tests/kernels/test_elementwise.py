@@ -11,7 +11,7 @@ from kernels.norm import fused as norm
 from kernels.norm import reference as norm_reference
 from kernels.rope import fused as rope
 from kernels.rope import reference as rope_reference
-from tests.support.tensors import CODE_ERRORS, TOLERANCES, assert_close
+from tests.support.tensors import CODE_ERRORS, TOLERANCES, assert_close, assert_no_worse
 
 ENCODINGS = ["int8", "fp8", "fp8_group"]
 
@@ -48,7 +48,9 @@ def test_add_norm(dtype, encoding, count, width):
     assert_close(*streams, TOLERANCES[dtype])
     assert_close(found.plain, expected.plain, TOLERANCES[dtype])
     if encoding != "plain":
-        assert_close(decode(found.codes, found.scales), expected.plain, CODE_ERRORS[encoding])
+        assert_no_worse(
+            decode(*found[1:]), decode(*expected[1:]), expected.plain, TOLERANCES[dtype]
+        )
 
 
 def test_norm_of_a_slice_into_a_buffer(dtype):

@@ -9,7 +9,14 @@ from kernels.moe import fused as moe
 from kernels.moe import reference as moe_reference
 from kernels.operands import Matrix
 from kernels.routing.reference import NO_EXPERT
-from tests.support.tensors import CODE_ERRORS, FORMATS, TOLERANCES, assert_close, random_matrix
+from tests.support.tensors import (
+    CODE_ERRORS,
+    FORMATS,
+    TOLERANCES,
+    assert_close,
+    assert_no_worse,
+    random_matrix,
+)
 
 
 @pytest.mark.parametrize("encoding", FORMATS)
@@ -78,9 +85,13 @@ def test_experts(dtype, encoding, tokens):
     ids[0, 1] = ids[-1, 0] = NO_EXPERT
     arguments = (x, ids, weights, gate_up, down, "silu", True)
     found, expected = moe.run_experts(*arguments), moe_reference.run_experts(*arguments)
-    # A last-bit difference between the two products can move one code of the second's input.
-    tolerance = TOLERANCES[dtype] + CODE_ERRORS[encoding] / 2
-    assert_close(found.float().sum(1), expected.sum(1), tolerance)
+    # A last-bit difference in the first product can move a code of the second's input by a whole
+    # step, so both are compared with the same weights on an input that is not quantised.
+    if down.scales is not None:
+        values = [decode(down.values[e], down.scales[e], down.scale_rows) for e in range(5)]
+        down = Matrix(torch.stack(values).to(dtype), dtype)
+    exact = moe_reference.run_experts(x, ids, weights, gate_up, down, "silu", True)
+    assert_no_worse(found.float().sum(1), expected.sum(1), exact.sum(1), TOLERANCES[dtype])
 
 
 @pytest.mark.gpu

@@ -54,9 +54,14 @@ def shared_prefix_prompts():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "qwen2", "granitemoe", "deepseek_v3", "gemma2", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "granitemoe", "deepseek_v3", "gemma2", "glm4_moe"]
+)
 def test_float32_is_exact_batched_chunked_cached_and_preempted(checkpoints, family):
-    engine, reference = on_gpu(checkpoints(family), "dtype=float32"), reference_model(checkpoints(family))
+    engine, reference = (
+        on_gpu(checkpoints(family), "dtype=float32"),
+        reference_model(checkpoints(family)),
+    )
     prompts = shared_prefix_prompts()
     results = engine.complete(prompts, 12)
     assert results[1].first("cached_tokens") == 320
@@ -101,7 +106,9 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_own(checkpoints, family)
 def test_eight_bits_lose_no_more_than_on_the_cpu(checkpoints, family, quant):
     path, prompts = checkpoints(family), shared_prefix_prompts()
     engines = on_gpu(path, f"quant={quant}"), LocalEngine(plan_for(path, f"quant={quant}"))
-    gpu, cpu = (distance(prompts, e.complete(prompts, 30, top=20), reference_model(path)) for e in engines)
+    gpu, cpu = (
+        distance(prompts, e.complete(prompts, 30, top=20), reference_model(path)) for e in engines
+    )
     assert gpu < 1.4 * cpu
 
 
@@ -112,12 +119,19 @@ def test_nothing_compiles_after_start_up(checkpoints, monkeypatch):
     path = checkpoints("deepseek_v3")
     engine = on_gpu(path, "quant=w8a8_int8", "scheduler.max_batch_tokens=700")
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
     sampling = Sampling(top_p=0.9, presence_penalty=1.0)
     wish = LogprobsRequest(top=2, prompt_from=1, mode="processed")
     for prompts in (random_prompts(1), random_prompts(650, 3, 200), random_prompts(*range(1, 20))):
         engine.run(*({"prompt": p, "max_tokens": 3} for p in prompts))
-        engine.run(*({"prompt": p, "max_tokens": 3, "sampling": sampling, "logprobs": wish} for p in prompts))
+        engine.run(
+            *(
+                {"prompt": p, "max_tokens": 3, "sampling": sampling, "logprobs": wish}
+                for p in prompts
+            )
+        )
     assert compiled == []
 
 

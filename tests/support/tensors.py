@@ -20,6 +20,12 @@ def assert_close(found, expected, tolerance):
     assert (errors <= tolerance).all(), f"row {errors.argmax()} is off by {errors.max():.2e}"
 
 
+def assert_no_worse(found, rival, exact, rounding):
+    """For quantised results, whose own error depends on each row's outliers."""
+    errors = [(x.double() - exact.double()).norm(dim=1) for x in (found, rival)]
+    assert (errors[0] <= 1.25 * errors[1] + rounding * exact.double().norm(dim=1)).all()
+
+
 def random_matrix(encoding, dtype, parts, inputs, experts=()):
     """Weights in the given format, with scales that differ by row, block and expert."""
     form, device = FORMATS[encoding], torch.get_default_device()
