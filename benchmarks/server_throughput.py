@@ -163,7 +163,8 @@ def main() -> None:
     try:
         uvloop.run(measure(options, port, server))
     finally:
-        server.terminate()
+        if server.poll() is None:
+            server.terminate()
         server.wait()
 
 

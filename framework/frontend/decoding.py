@@ -56,9 +56,9 @@ def check_plain(value: Any, max_depth: int, field: str = "") -> None:
 
 
 def convert(value: Any, kind: type[T], field: str = "") -> T:
-    """`value` as `kind`. In an object, a null counts as absent."""
+    """`value` as `kind`. In an object, a null counts as absent and 4.0 as 4."""
     if isinstance(value, dict):
-        value = {key: item for key, item in value.items() if item is not None}
+        value = {key: _whole(item) for key, item in value.items() if item is not None}
     try:
         return msgspec.convert(value, kind, str_keys=_has_text_keys(value))
     except msgspec.ValidationError as error:
@@ -70,6 +70,13 @@ def convert(value: Any, kind: type[T], field: str = "") -> T:
         path += f".{shown(named[2])[1:-1]}"
         problem = "is not supported" if named[1] == "contains unknown" else "is required"
     raise RequestError(path.lstrip(".") or "body", problem[0].lower() + problem[1:200])
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write a column of counts as floats once it has a gap."""
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )
 
 
 def _has_text_keys(value: Any) -> bool:

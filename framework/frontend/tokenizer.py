@@ -60,6 +60,7 @@ class Tokenizer:
         self._special = {token for token, entry in added.items() if entry.special}
         decoder = self._backend.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
+        self._missing_bos = self._find_missing_bos()
         self._pieces: dict[tuple[bool, tuple[str, ...]], Pieces] = {}
 
     @property
@@ -71,7 +72,7 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        return ids
+        return self._missing_bos + ids if add_special_tokens and self._missing_bos else ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether the start of `text` is too long already, so that the rest need not be read."""
@@ -111,6 +112,13 @@ class Tokenizer:
         decoder = self._backend.decoder
         text: str = decoder.decode(["a", name])[1:] if decoder else f" {name}"
         return text.encode() if name else b""
+
+    def _find_missing_bos(self) -> list[int]:
+        """Some checkpoints ask for BOS in tokenizer_config.json alone."""
+        bos = self._backend.token_to_id(self.named_tokens.get("bos_token", ""))
+        if bos is None or self.config.get("add_bos_token") is not True:
+            return []
+        return [] if bos in self._backend.encode("").ids else [bos]
 
 
 def read_optional(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from typing import Literal
 from urllib.parse import parse_qs
 
 from msgspec import Struct
@@ -27,6 +28,7 @@ class PauseBody(Struct, forbid_unknown_fields=True):
 
 class ProfileBody(Struct, forbid_unknown_fields=True):
     output_dir: str = ""
+    activities: list[Literal["CPU", "GPU"]] = []  # a trace always has both
 
 
 async def abort_request(state: State, connection: Connection) -> None:

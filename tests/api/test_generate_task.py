@@ -12,7 +12,7 @@ from tests.support.server import run_command
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 LINES = [
-    json.dumps({"id": "slow", "prompt": "Hi", "regex": "a{60}", "max_tokens": 99}),
+    json.dumps({"id": "slow", "prompt": "Hi", "regex": "a{60}", "max_tokens": 99.0}),
     json.dumps("A plain prompt"),
     '{"prompt": "cut',
     json.dumps({"messages": MESSAGES, "regex": "añ\u2028z", "max_tokens": 9}, ensure_ascii=False),

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import hydra
 import numpy as np
 import psutil
 import pytest
@@ -168,3 +169,15 @@ def test_a_script_needs_no_main_guard_no_close_and_no_torch(overrides, tmp_path)
     )
     assert (result.returncode, result.stdout) == (0, "done False\n"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_inside_a_program_with_its_own_hydra_and_process_group(overrides, tmp_path):
+    (tmp_path / "mine.yaml").write_text("rate: 3")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
+    try:
+        with hydra.initialize_config_dir(str(tmp_path), version_base=None), LLM(*overrides) as llm:
+            assert llm.generate("Hi", regex="done")[0].text == "done"
+            assert hydra.compose("mine").rate == 3
+            torch.distributed.barrier()
+    finally:
+        torch.distributed.destroy_process_group()

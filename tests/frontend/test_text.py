@@ -26,6 +26,7 @@ from tests.support.server import SMOLLM2
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é>", "parameters": {}}}]
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
+ADDS_BOS = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 0)])
 HISTORY = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [CALL]}]
 
 
@@ -73,8 +74,7 @@ def test_granites_template_with_tools_and_variables():
 def test_f10_one_bos(tmp_path):
     async def main():
         engine = ScriptedEngine(tmp_path, "{{ bos_token }}{{ messages[0].content }}")
-        processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 0)])
-        engine.tokenizer._backend.post_processor = processor
+        engine.tokenizer._backend.post_processor = ADDS_BOS
         for prompt in ("Hi", convert({"messages": HISTORY[:1]}, Chat)):
             await engine.frontend.submit([Job(prompt=prompt, params=Params())], "")
             assert engine.last.prompt == [0, *engine.tokenizer.encode("Hi", False)]
@@ -86,6 +86,16 @@ def test_f10_one_bos(tmp_path):
 def folder(tmp_path):
     write_tokenizer(tmp_path)
     return tmp_path
+
+
+def test_a_bos_that_only_the_config_asks_for_is_added_once(folder):
+    (folder / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<|bos|>"}')
+    plain = Tokenizer(folder).encode("Hi", False)
+    assert Tokenizer(folder).encode("Hi", True) == [0, *plain]
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = ADDS_BOS
+    backend.save(str(folder / "tokenizer.json"))
+    assert Tokenizer(folder).encode("Hi", True) == [0, *plain]
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_a_template_that_writes_a_form_picks_it(form):
 
 def engine_for(folder, form, markers):
     """`markers` says whether the form's markers are special tokens, added tokens or plain text."""
-    found = re.findall(r"<[^<>]+>|\[[A-Z_]+\]", REPLIES[form] + "<think></think>")
+    found = re.findall(r"<[^<>]+>|\[[A-Z_]+\]", REPLIES[form] + "<think></think><|python_tag|>")
     tokens = () if markers == "text" else sorted(set(found))
     return ScriptedEngine(folder, THINKER, form, tokens, special=markers == "special")
 
@@ -200,7 +200,8 @@ def test_the_grammar_allows_exactly_well_formed_replies(tmp_path, form, markers)
         assert not await allows(wrong, tools=strict)
 
         as_json = {"response_format": {"type": "json_object"}}
-        assert await allows(reply, **as_json) and await allows(json.dumps({"a": 1}), **as_json)
+        assert await allows(("<|python_tag|>" if form == "llama3" else "") + reply, **as_json)
+        assert await allows(json.dumps({"name": 1}), **as_json)
         for answer in (as_json, {"regex": "\\{\\}"}, {"grammar": 'root ::= "{}"'}):
             assert await allows("Hm</think>{}", tools=[], think=True, **answer)
             assert not await allows("Hm</think>Hello", tools=[], think=True, **answer)

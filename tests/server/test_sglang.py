@@ -117,6 +117,7 @@ def test_f18_abort_by_rid(tiny):
 def test_flush_cache(tiny):
     generate(tiny, input_ids=IDS)
     assert generate(tiny, input_ids=IDS)["meta_info"]["cached_tokens"] > 0
+    assert generate(tiny, input_ids=IDS, extra_key="other")["meta_info"]["cached_tokens"] == 0
     tiny.ok("/flush_cache?timeout=60")
     assert generate(tiny, input_ids=IDS)["meta_info"]["cached_tokens"] == 0
 

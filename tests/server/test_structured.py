@@ -9,7 +9,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.server.routes import CHAT, ask, every_route
 from tests.server.test_openai import chat
-from tests.support.server import assert_refused
+from tests.support.server import Server, assert_refused
 
 
 def record(**properties):
@@ -153,6 +153,21 @@ def test_f9_a_call_that_is_cut_short_ends_with_length(tiny, stream):
     ]
     assert choices[-1].finish_reason == "length" and calls[0].function.name == "note"
     assert "".join(call.function.arguments for call in calls) == '{"t":'
+
+
+@pytest.mark.slow
+def test_granite_chooses_to_call_a_tool():
+    weather = {"name": "get_weather", "description": "The current weather in a city"}
+    tools = [{"type": "function", "function": weather | {"parameters": record(city=TEXT)}}]
+    messages = [{"role": "user", "content": "What is the weather in Paris right now?"}]
+    with Server(
+        "model.path=ibm-granite/granite-3.1-1b-a400m-instruct", "model.max_len=1024"
+    ) as server:
+        (choice,) = chat(
+            server.ready(), messages, tools=tools, temperature=0, max_tokens=60
+        ).choices
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == {"city": "Paris"}
 
 
 def test_a_tool_round_trip_with_the_trained_model(smol):

@@ -1,7 +1,6 @@
 """The Lark grammar of a chat reply that must finish a thought, or make well-formed calls."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from framework.protocol import Grammar
 
 # Spacing as in the models' training data. Free white space lets a weak model run on in it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BOUNDED_SPACE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -28,7 +28,7 @@ class ReplyGrammar:
         form = self._expected.form
         options = []
         if form and functions:
-            options.append(self._calls(form, functions, after_text=not forced and not answer))
+            options.append(self._calls(form, functions, forced, answer))
         if not forced:
             options.append(_embedded(answer) if answer else self._free_text())
         thought = ""
@@ -40,7 +40,9 @@ class ReplyGrammar:
         choice = " | ".join(f"option_{index}" for index in range(len(options)))
         return "\n".join([f"start: {thought}({choice})", *rules, *self._rules])
 
-    def _calls(self, form: ToolForm, functions: Sequence[Function], after_text: bool) -> str:
+    def _calls(
+        self, form: ToolForm, functions: Sequence[Function], forced: bool, answer: Grammar | None
+    ) -> str:
         for index, function in enumerate(functions):
             name = self._fixed((form.spell(function.name), *form.middle))
             self._rules.append(f"call_{index}: {name} arguments_{index} {self._fixed(form.tail)}")
@@ -48,13 +50,11 @@ class ReplyGrammar:
         self._rules.append(f"call: {' | '.join(f'call_{i}' for i in range(len(functions)))}")
         first = (*form.begin, *form.head)
         opening = self._fixed(first)
-        if after_text and first[0] in form.openers:
+        if not forced and first[0] not in form.openers:
+            # The lexer cannot follow both a bare call and a JSON answer, so then calls say so.
+            opening = f"{self._fixed(form.openers[:1])}{'' if answer else '?'} {opening}"
+        elif not forced and not answer:
             opening = f"{self._text_up_to('preamble', first[0])} {self._fixed(first[1:])}"
-        elif after_text and form.openers[0] in self._added_ids:
-            opening = f"{self._fixed(form.openers[:1])}? {opening}"
-        elif not after_text and first[0] not in form.openers:
-            # The lexer is greedy: as one lexeme, this would shut out an answer that starts alike.
-            opening = self._fixed(tuple(re.findall(r'"\w+"|.', "".join(first))))
         more = f"({self._fixed(form.between + form.head)} call)*" if self._expected.parallel else ""
         return f"{opening} call {more} {self._fixed(form.end)}"
 
@@ -88,7 +88,7 @@ def _arguments(function: Function) -> dict[str, Any]:
 
 def _embedded(grammar: Grammar) -> str:
     if grammar.kind == "json_schema":
-        return f"%json {grammar.text}"
+        return f"%json {json.dumps({'x-guidance': _BOUNDED_SPACE} | json.loads(grammar.text))}"
     if grammar.kind == "regex":
         return f"/{regex_to_lark(grammar.text)}/"
     return f"%lark {{\n{grammar.text}\n}}"

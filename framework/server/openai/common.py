@@ -113,7 +113,7 @@ def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
 
 
 def check_model(name: str | None, model: ServedModel) -> None:
-    if name and name != model.name:
+    if name and name not in (model.name, "default"):  # what SGLang's clients ask for
         raise RequestError("model", f"{shown(name)} is not served here; use {model.name!r}", 404)
 
 

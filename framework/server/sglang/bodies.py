@@ -32,7 +32,12 @@ class Inputs(Struct, kw_only=True):
     input_embeds: list[Any] | None = None
     rid: str | list[str] | None = None
     cache_salt: str = ""
+    extra_key: str = ""  # SGLang's other way to keep caches apart
     priority: int = 0
+
+    @property
+    def salt(self) -> str:
+        return f"{self.cache_salt}\0{self.extra_key}" if self.extra_key else self.cache_salt
 
 
 class Batch:
@@ -77,7 +82,7 @@ class Batch:
 
 
 def read_sampling(values: dict[str, Any], inputs: Inputs) -> Params:
-    ours = {"cache_salt": inputs.cache_salt, "priority": inputs.priority}
+    ours = {"cache_salt": inputs.salt, "priority": inputs.priority}
     for key, value in values.items():
         if key in SAMPLING_NAMES:
             raise RequestError(key, f"is not a sampling parameter; use {SAMPLING_NAMES[key]}")

@@ -27,7 +27,7 @@ class Encode(Exchange):
         self.field_names = {"prompt": batch.field}
         if asked.dimensions is not None:
             check_range("dimensions", asked.dimensions, 1, self.model.hidden)
-        self.jobs = pooling_jobs(batch.prompts, asked.pooling, asked.cache_salt, asked.priority)
+        self.jobs = pooling_jobs(batch.prompts, asked.pooling, asked.salt, asked.priority)
         for job, name in zip(self.jobs, batch.names, strict=True):
             job.name = name
 
