@@ -50,7 +50,8 @@ def table(heading: str, rows: list[list[str]]) -> str:
 def page() -> str:
     takes = dict(types(inspect.type_info(Config)))
     keys = [*entries(BUILT_IN / f"{PRIMARY}.yaml", [])]
-    keys += entries(BUILT_IN / "server" / "default.yaml", ["server"])
+    for group, option in {"server": "default", "workload": "chat", "slo": "default"}.items():
+        keys += entries(BUILT_IN / group / f"{option}.yaml", [group])
     groups = group_options(Library())
     options = [[f"`{g}`", ", ".join(f"`{name}`" for name in names)] for g, names in groups.items()]
     sections = {

@@ -1,1 +1,9 @@
-clients: 32
+# Conversations. The other workloads start from this one.
+clients: 32          # requests in flight, in a closed loop
+rate: null           # Poisson arrivals a second, in place of the closed loop
+requests: 128        # null: each line of the file once
+prompt_tokens: 1024  # the mean, after any shared prefix
+output_tokens: 256   # the mean; in a file, for the lines that set no max_tokens
+prefix_tokens: 0     # shared within each of eight groups of requests
+spread: 0.5          # lengths are uniform within this share of their mean
+path: null           # the JSONL file of workload=file

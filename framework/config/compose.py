@@ -1,26 +1,54 @@
 """Overrides in, a frozen `Config` out. Hydra, OmegaConf and the environment stop here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
 from typing import Any
 
+from msgspec import Struct, structs
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.config.convert import SECRET_KEYS, convert, nearest
 from framework.config.library import GROUPS, Library
-from framework.config.overrides import Assignment, read_assignments
+from framework.config.overrides import Assignment, as_override, read_assignments
 from framework.config.recipe import read_recipe
 from framework.config.schema import Catalog, Config
 from framework.config.tree import Tree, leaves, merged, nested
 from framework.errors import ConfigError
 
-__all__ = ["Config", "compose"]
+__all__ = ["Composed", "Config", "Origin", "compose"]
 
-OPEN_MAPPINGS = ("model.config_overrides.", "model.generation_overrides.")
+OPEN_MAPPINGS = ("model.config_overrides.", "model.generation_overrides.", "task.reference.")
 
 
-def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
+class Origin(Struct, frozen=True):
+    """A command line, less its keys and prompt: enough to run it again, or a variant of it."""
+
+    overrides: tuple[str, ...]
+    config_dirs: tuple[str, ...]
+    folder: str  # where its relative paths start
+
+    def changed(self, values: Mapping[str, Any]) -> "Origin":
+        """As with a recipe, choosing a group drops the earlier values for that group."""
+        groups = tuple(f"{key}." for key in values if key in GROUPS)
+        kept = [
+            str(each)
+            for each in read_assignments(self.overrides)
+            if each.key not in values and not each.key.startswith(groups)
+        ]
+        return structs.replace(self, overrides=(*kept, *map(as_override, values, values.values())))
+
+    def compose(self) -> "Composed":
+        with chdir(self.folder):
+            return compose(self.overrides, self.config_dirs)
+
+
+class Composed(Config, frozen=True, kw_only=True):
+    origin: Origin
+
+
+def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Composed:
     """Later layers win: conf/, the recipe, keys from the environment, then `overrides`."""
     library = Library(config_dirs)
     assignments = read_assignments(overrides)
@@ -49,8 +77,11 @@ def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> C
     tree["task"] = _task(tree["task"])
     tree["model"] = _model(tree["model"])
     tree |= {key: _absolute(tree[key]) for key in ("cache_dir", "input", "output")}
+    tree["workload"]["path"] = _absolute(tree["workload"].get("path"))
     tree["catalog"] = _catalog(library)
-    return convert(tree, Config)
+    public = tuple(str(each) for each in assignments if not each.literal)
+    tree["origin"] = Origin(public, tuple(map(str, config_dirs)), os.getcwd())
+    return convert(tree, Composed)
 
 
 def _chooses_option(assignment: Assignment) -> bool:

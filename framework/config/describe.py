@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import msgspec
 import yaml
 
+from framework.config.compose import Composed
 from framework.config.convert import SECRET_KEYS
 from framework.config.library import BUILT_IN, PRIMARY, Library, read_yaml
-from framework.config.schema import Config
 
 HELP = """\
 Partita serves large language models from one composed config.
@@ -64,9 +64,9 @@ def help_text(config_dirs: Sequence[str]) -> str:
     return HELP.format(groups="\n".join(rows))
 
 
-def as_yaml(config: Config) -> str:
+def as_yaml(config: Composed) -> str:
     values = msgspec.json.decode(msgspec.json.encode(config))
-    del values["catalog"]
+    del values["catalog"], values["origin"]
     for group in ("quant", "attention", "moe", "sampler"):
         values[group] = values[group]["name"]
     values["task"] = {"name": config.task.name, **config.task.options}

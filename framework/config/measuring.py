@@ -1,14 +1,37 @@
-"""The keys of a measurement: its workload and its latency target."""
+"""The keys of a measurement: its workload, and the limits that it is held to."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class WorkloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
-    clients: int
+    clients: Count
+    rate: Positive | None
+    requests: Count | None
+    prompt_tokens: Count | None
+    output_tokens: Count
+    prefix_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)]
+    spread: Share
+    path: Annotated[str, Meta(min_length=1)] | None
 
 
 class SloConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    ttft_ms: float | None
-    tpot_ms: float | None
-    percentile: float
+    ttft_ms: Positive | None
+    tpot_ms: Positive | None
+    percentile: Annotated[float, Meta(ge=1, le=100)]
+    max_kl: Annotated[float, Meta(ge=0, le=1e9)] | None
+    min_top1_agreement: Share | None
+
+    @property
+    def limits_latency(self) -> bool:
+        return self.ttft_ms is not None or self.tpot_ms is not None
+
+    @property
+    def limits_accuracy(self) -> bool:
+        return self.max_kl is not None or self.min_top1_agreement is not None

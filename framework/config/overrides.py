@@ -1,5 +1,6 @@
 """Reading `key=value` arguments, around the traps of Hydra's grammar."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from framework.config.convert import SECRET_KEYS
@@ -25,6 +26,10 @@ TEXT_KEYS = (
     "output",
     "cache_dir",
     "recipe",
+    "workload.path",
+    "task.url",
+    "task.reference.model.path",
+    "task.reference.model.revision",
 )
 
 _ARGUMENT = re.compile(r"(\+{0,2})([\w./-]+)=(.*)", re.DOTALL)
@@ -35,6 +40,9 @@ class Assignment:
     key: str
     text: str  # the value as typed
     adds: bool = False  # written +key=value, so the key may be new
+
+    def __str__(self) -> str:
+        return f"{'+' * self.adds}{self.key}={self.text}"
 
     @property
     def literal(self) -> bool:
@@ -62,6 +70,24 @@ class Assignment:
         escaped = self.text.replace('"', r"\"")
         quoted = shlex.quote(f'"{escaped}"')
         return f"quote the value twice, for the shell and for Hydra: {self.key}={quoted}"
+
+
+def as_override(key: str, value: Any) -> str:
+    """The argument that gives `key` exactly this value."""
+    return f"{key}={_as_text(value)}"
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return QuotedString(escape_interpolation(value), Quote.double).with_quotes()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_text, value))}]"
+    return json.dumps(value)
+
+
+def escape_interpolation(text: str) -> str:
+    """OmegaConf expands ${...}, and reads the backslashes before one as escapes."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def read_assignments(arguments: Sequence[str]) -> list[Assignment]:

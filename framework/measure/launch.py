@@ -1,0 +1,85 @@
+"""Running the `partita` command in a process of its own, and a server through it."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from framework.config.compose import Origin
+from framework.config.convert import SECRET_KEYS
+from framework.errors import ConfigError, PartitaError
+from framework.measure.endpoint import Endpoint
+
+PROGRAM = """\
+from framework.engine.process import die_with_parent
+die_with_parent({parent})
+from framework.cli import main
+main()
+"""
+GRACE_SECONDS = 10
+POLL_SECONDS = 0.05
+
+
+@contextmanager
+def command(
+    origin: Origin, keys: Mapping[str, str], log: IO[Any] | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """`keys` travel in the environment, which other users' process lists do not show."""
+    flags = [f"--config-dir={folder}" for folder in origin.config_dirs]
+    # With -P and our own search path, the child imports what this process would.
+    search_path = (os.path.join(origin.folder, entry) for entry in sys.path)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", PROGRAM.format(parent=os.getpid()), *flags, *origin.overrides],
+        env={**os.environ, **keys, "PYTHONPATH": os.pathsep.join(search_path)},
+        cwd=origin.folder,
+        stdout=log,
+        stderr=log,
+    )
+    try:
+        yield process
+    finally:
+        process.terminate()  # it does nothing to a process that has ended
+        try:
+            process.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@dataclass(frozen=True)
+class Server:
+    endpoint: Endpoint
+    pid: int
+    start_seconds: float  # from launch to a healthy /health
+
+
+@contextmanager
+def serve(origin: Origin, changes: Mapping[str, Any]) -> Iterator[Server]:
+    """The deployment of `origin`, on a private port. A key of its own keeps others out."""
+    port, key = _free_port(), secrets.token_urlsafe()
+    private = {"host": "127.0.0.1", "port": port, "metrics_port": None, "drain_seconds": 0}
+    origin = origin.changed(
+        {"task": "serve", "input": None, "output": None}
+        | {f"server.{name}": value for name, value in private.items()}
+        | dict(changes)
+    )
+    endpoint = Endpoint(f"http://127.0.0.1:{port}", key, key)
+    launched = time.monotonic()
+    with command(origin, dict.fromkeys(SECRET_KEYS.values(), key)) as process:
+        while not endpoint.is_healthy():
+            if (status := process.poll()) is not None:
+                error = ConfigError if status == ConfigError.exit_status else PartitaError
+                raise error(f"the server ended with status {status} before it was ready")
+            time.sleep(POLL_SECONDS)
+        yield Server(endpoint, process.pid, time.monotonic() - launched)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
