@@ -11,7 +11,7 @@ INF = tl.constexpr(float("inf"))
 
 # out[t] = the softmax-weighted mean of parts first_parts[t] to first_parts[t + 1].
 #
-#   parts [*, HEADS, DIM], part_lse [*, HEADS] (base 2), out [T, HEADS, DIM]; all contiguous
+#   parts [*, HEADS, DIM], part_lse [*, HEADS] (base 2), out [T, HEADS, DIM], out_lse or None
 #
 # A token with no parts is left alone. Grid: (tokens, cdiv(HEADS, BLOCK_HEADS)).
 @triton.jit
@@ -20,6 +20,7 @@ def _merge(
     part_lse: tl.tensor,
     first_parts: tl.tensor,
     out: tl.tensor,
+    out_lse: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -48,13 +49,17 @@ def _merge(
         peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
     targets = out + (token * HEADS + heads)[:, None] * DIM + channels[None, :]
     tl.store(targets, total / mass[:, None], (heads < HEADS)[:, None])
+    if out_lse is not None:
+        tl.store(out_lse + token * HEADS + heads, peak + tl.log2(mass), heads < HEADS)
 
 
-def merge(parts: Tensor, part_lse: Tensor, first_parts: Tensor, out: Tensor) -> None:
+def merge(
+    parts: Tensor, part_lse: Tensor, first_parts: Tensor, out: Tensor, lse: Tensor | None
+) -> None:
     tokens, (_, heads, dim) = len(first_parts) - 1, parts.shape
     # A small batch is cut into many parts, and a large one into few.
     block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, 1024 // dim), 4)
     grid = (tokens, triton.cdiv(heads, block_heads))
     warps = warps_for(block_heads * block_parts * dim, per_thread=32)
     sizes = (heads, dim, block_heads, block_parts)
-    launch(_merge, grid, parts, part_lse, first_parts, out, *sizes, num_warps=warps)
+    launch(_merge, grid, parts, part_lse, first_parts, out, lse, *sizes, num_warps=warps)

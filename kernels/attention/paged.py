@@ -12,21 +12,32 @@ from kernels.attention.flash import ITEM_FIELDS, Items, Keys, Results, Tiles, fl
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.attention.merge import merge
 from kernels.attention.tiling import choose_tiling
-from kernels.attention.work_list import decode_items, prefill_items
+from kernels.attention.work_list import (
+    Cut,
+    count_pieces,
+    cut_keys,
+    decode_spans,
+    join,
+    number_parts,
+    prefill_spans,
+    write_items,
+)
 from kernels.gemm.per_head import per_head_product
-from kernels.launch import chip
+
+SPLIT_PREFILL_TOKENS = 512  # a larger step fills the chip with whole tiles
+WIDE_PIECE_KEYS = 256  # a wide tile's partial result costs as much as many keys
 
 
 class _Lists(NamedTuple):
     """Views of the work list, on the host or on the device."""
 
     latent_tokens: Any  # [1]: the leading tokens that read the cache in the latent space
-    prefills_used: Any
-    cached_used: Any
+    wide_used: Any
+    new_used: Any
     first_parts: Any
-    decode: Any
-    prefill: Any
-    cached: Any
+    narrow: Any  # decodes
+    wide: Any  # prefills; under MLA their cached keys only, and the decodes' shared prefixes
+    new: Any  # under MLA, the prefills' own keys
 
 
 class _Layout:
@@ -34,28 +45,36 @@ class _Layout:
 
     def __init__(self, geometry: Geometry, shape: Shape) -> None:
         self.tiling = tiling = choose_tiling(geometry, shape)
-        group = geometry.heads // geometry.kv_heads
-        self.decode_tokens = tiling.decode.tokens(group)
-        self.prefill_tokens = tiling.prefill.tokens(1 if geometry.latent else group)
-        self.cached_tokens = tiling.cached.tokens(group)
-        programs_an_item = geometry.kv_heads * -(-group // tiling.decode.rows)
-        self.pieces = max(1, tiling.decode_programs // programs_an_item)
+        group, latent = geometry.heads // geometry.kv_heads, geometry.latent
+
+        def cut(tiles: Tiles, programs: int, least: int) -> Cut:
+            pieces = max(1, programs // (geometry.kv_heads * -(-group // tiles.rows)))
+            return Cut(tiles.tokens(group), pieces, max(tiles.keys, tiling.wide.keys), least)
+
+        self.narrow = cut(tiling.narrow, tiling.narrow_programs, tiling.narrow.keys)
+        self.wide = cut(tiling.wide, tiling.wide_programs, WIDE_PIECE_KEYS)
+        self.shares_widely = latent and shape.tokens > 8
+        self.has_wide = shape.mixed or self.shares_widely
+        self.splits_prefills = shape.mixed and shape.tokens <= SPLIT_PREFILL_TOKENS
         sequences = min(shape.tokens, geometry.max_sequences)
-        self.parts = self.pieces * self.decode_tokens + 2 * sequences
+        merged = shape.tokens if self.splits_prefills else sequences
+        self.parts = sum(c.pieces * c.tile_tokens for c in (self.narrow, self.wide)) + 2 * merged
 
         def tiles(tile_tokens: int) -> int:
-            return sequences + (shape.tokens - sequences) // tile_tokens if shape.mixed else 0
+            return sequences + (shape.tokens - sequences) // tile_tokens
 
         # Grids for the worst case, a ragged tile for every sequence, would be nearly all idle.
-        self.usual_prefills = shape.tokens // self.prefill_tokens + 2
-        self.usual_cached = min(shape.tokens // self.cached_tokens + 2, chip().processors)
+        self.usual_new = shape.tokens // tiling.new.rows + 2
+        self.usual_wide = self.wide.pieces
+        if not latent:
+            self.usual_wide = max(self.usual_wide, shape.tokens // self.wide.tile_tokens + 2)
         fields = len(ITEM_FIELDS)
         self._shapes = (
             *[(1,)] * 3,
-            (sequences + 1,),
-            (self.pieces + sequences + sequences // 2, fields),
-            (tiles(self.prefill_tokens), fields),
-            (tiles(self.cached_tokens) if geometry.latent else 0, fields),
+            (merged + 1,),
+            (self.narrow.pieces + sequences + (0 if latent else sequences // 2), fields),
+            ((self.wide.pieces + tiles(self.wide.tile_tokens)) * self.has_wide, fields),
+            (tiles(tiling.new.rows) * (latent and shape.mixed), fields),
         )
         self._sizes = [int(np.prod(shape)) for shape in self._shapes]
         self._offsets = np.cumsum([0] + [size + -size % 4 for size in self._sizes]).tolist()
@@ -79,21 +98,33 @@ class Backend:
 
     def plan(self, shape: Shape, sequences: Sequences, words: np.ndarray) -> None:
         layout = self._layout(shape)
-        lists, grain = layout.lists(words), layout.tiling.decode.keys
-        decode_items(
-            sequences, layout.decode_tokens, grain, layout.pieces, lists.decode, lists.first_parts
-        )
+        lists = layout.lists(words)
+        if self._latent and not layout.shares_widely:
+            sequences = sequences._replace(shared=None)
+        narrow, shared = decode_spans(sequences, layout.wide if self._latent else layout.narrow)
+        narrow, wide = (narrow, shared) if self._latent else (join(narrow, shared), None)
+        prefills = None
+        if shape.mixed:
+            keys = "cached" if self._latent else "all"
+            prefills = prefill_spans(sequences, layout.wide.tile_tokens, keys)
+            if layout.splits_prefills:
+                wide, prefills = join(wide, prefills), None
+
+        narrow_pieces, count = count_pieces(narrow, layout.narrow), len(narrow.firsts)
+        pieces = narrow_pieces
+        if wide is not None:
+            pieces = np.append(narrow_pieces, count_pieces(wide, layout.wide))
+        parts = number_parts(join(narrow, wide), pieces, lists.first_parts)
+        write_items(cut_keys(narrow, narrow_pieces, parts[:count], layout.narrow), lists.narrow)
+        if wide is not None:
+            wide = cut_keys(wide, pieces[count:], parts[count:], layout.wide)
+        has_wide = wide is not None or prefills is not None
+        lists.wide_used[0] = write_items(join(wide, prefills), lists.wide) if has_wide else 0
+
         lists.latent_tokens[0] = sequences.decodes
-        if not shape.mixed:
-            return
-        keys = "new" if self._latent else "all"
-        lists.prefills_used[0] = prefill_items(
-            sequences, layout.prefill_tokens, keys, lists.prefill
-        )
-        if self._latent:
-            lists.cached_used[0] = prefill_items(
-                sequences, layout.cached_tokens, "cached", lists.cached
-            )
+        if self._latent and shape.mixed:
+            new = prefill_spans(sequences, layout.tiling.new.rows, "new")
+            lists.new_used[0] = write_items(new, lists.new)
             starts, counts = (array[sequences.decodes :] for array in sequences[1:3])
             lists.latent_tokens[0] += counts[starts > 0].sum()
 
@@ -105,21 +136,13 @@ class Work:
     def __init__(
         self, layout: _Layout, mixed: bool, words: Tensor, positions: Tensor, page_table: Tensor
     ) -> None:
-        self._tiling, self._parts, self._mixed = layout.tiling, layout.parts, mixed
-        self._lists = lists = layout.lists(words)
-        self._prefills = Items(lists.prefill, lists.prefills_used, layout.usual_prefills)
-        self._cached = Items(lists.cached, lists.cached_used, layout.usual_cached)
+        self._layout, self._mixed, self._lists = layout, mixed, layout.lists(words)
         self._tables = (positions, page_table)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         _, kv_heads, page_size, dim = keys.shape
         cached = Keys(keys.view(-1, dim), None, values.view(-1, dim), dim, kv_heads, page_size)
-        problem = (queries, None, cached)
-        out = queries.new_empty(queries.shape)
-        if self._mixed:
-            self._run(problem, self._prefills, scoring, self._tiling.prefill, out, None)
-        self._decode(problem, scoring, out)
-        return out
+        return self._read_cache(queries, None, cached, scoring, None)
 
     def attend_latent(
         self,
@@ -133,43 +156,40 @@ class Work:
         """Cached keys are read in the latent space. A prefill's own keys are expanded, which
         takes a third of the arithmetic, and their pass resumes from the first one's result."""
         (tokens, heads, plain_dim), latent = plain.shape, up.shape[2]
-        lists, lines = self._lists, cache.view(-1, cache.shape[3])
+        layout, lists, lines = self._layout, self._lists, cache.view(-1, cache.shape[3])
         reach = (lists.latent_tokens, not self._mixed)
         absorbed = per_head_product(plain, up[:, :plain_dim], *reach)
         cached = Keys(lines[:, :latent], lines[:, latent:], None, latent, 1, cache.shape[2])
-        problem = (absorbed, rotated, cached)
-        blended = torch.empty_like(absorbed)
-        if not self._mixed:
-            self._decode(problem, scoring, blended)
-            return per_head_product(blended, up[:, plain_dim:].mT, *reach)
-
-        lse = plain.new_empty(tokens, heads, dtype=torch.float32)
-        self._run(problem, self._cached, scoring, self._tiling.cached, blended, lse)
-        self._decode(problem, scoring, blended)
+        lse = plain.new_empty(tokens, heads, dtype=torch.float32) if self._mixed else None
+        blended = self._read_cache(absorbed, rotated, cached, scoring, lse)
         out = per_head_product(blended, up[:, plain_dim:].mT, *reach)
-        expanded = F.linear(entries[:, :latent], up.flatten(0, 1))
-        values = expanded[:, plain_dim:]
-        new = Keys(expanded, entries[:, latent:], values, out.shape[2], heads, 0, up.shape[1])
-        self._run((plain, rotated, new), self._prefills, scoring, self._tiling.prefill, out, lse)
+        if self._mixed:
+            expanded = F.linear(entries[:, :latent], up.flatten(0, 1))
+            values = expanded[:, plain_dim:]
+            new = Keys(expanded, entries[:, latent:], values, out.shape[2], heads, 0, up.shape[1])
+            items, results = Items(lists.new, lists.new_used, layout.usual_new), Results(out, lse)
+            flash(plain, rotated, new, items, *self._tables, scoring, layout.tiling.new, results)
         return out
 
-    def _run(
-        self,
-        problem: tuple[Tensor, Tensor | None, Keys],
-        items: Items,
-        scoring: Scoring,
-        tiles: Tiles,
-        out: Tensor,
-        lse: Tensor | None,
-    ) -> None:
-        flash(*problem, items, *self._tables, scoring, tiles, Results(out, lse))
+    def _read_cache(
+        self, queries: Tensor, rope: Tensor | None, keys: Keys, scoring: Scoring, lse: Tensor | None
+    ) -> Tensor:
+        layout, lists = self._layout, self._lists
+        results = Results(queries.new_empty(queries.shape), lse)
+        partial = queries.new_empty(layout.parts, *queries.shape[1:], dtype=torch.float32)
+        parts = (partial, partial.new_empty(partial.shape[:2]), lists.first_parts)
 
-    def _decode(
-        self, problem: tuple[Tensor, Tensor | None, Keys], scoring: Scoring, out: Tensor
-    ) -> None:
-        partial = out.new_empty(self._parts, *out.shape[1:], dtype=torch.float32)
-        parts = (partial, partial.new_empty(partial.shape[:2]), self._lists.first_parts)
-        # Decodes wait for memory and prefills for arithmetic, so they share the chip well.
-        items, tiles = Items(self._lists.decode, alongside=self._mixed), self._tiling.decode
-        flash(*problem, items, *self._tables, scoring, tiles, Results(out, None), parts)
-        merge(*parts, out)
+        def run(items: Items, tiles: Tiles, *parts: Any) -> None:
+            flash(queries, rope, keys, items, *self._tables, scoring, tiles, results, *parts)
+
+        if layout.has_wide:
+            wide_parts = [parts] if layout.splits_prefills or layout.shares_widely else []
+            run(
+                Items(lists.wide, lists.wide_used, layout.usual_wide),
+                layout.tiling.wide,
+                *wide_parts,
+            )
+        # Narrow tiles wait for memory and wide ones for arithmetic, so they share the chip well.
+        run(Items(lists.narrow, alongside=layout.has_wide), layout.tiling.narrow, parts)
+        merge(*parts, *results)
+        return results.out

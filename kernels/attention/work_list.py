@@ -1,25 +1,42 @@
 """Cutting a step's attention into work items, on the host. `flash.py` defines an item."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kernels.attention.flash import RESUME, WHOLE
 from kernels.attention.interface import LEAST_SHARED, Sequences
 
 
+class Cut(NamedTuple):
+    """How one launch wants its work."""
+
+    tile_tokens: int
+    pieces: int  # cutting the keys adds at most this many items
+    grain: int  # cuts fall at multiples of this
+    least: int  # keys in a piece, about
+
+
+class Spans(NamedTuple):
+    """Work items as columns: tiles of tokens, each with a range of keys."""
+
+    firsts: np.ndarray
+    counts: np.ndarray
+    rows: np.ndarray
+    begins: np.ndarray
+    ends: np.ndarray
+    parts: np.ndarray
+
+
+def join(*lists: Spans | None) -> Spans:
+    present = [spans for spans in lists if spans is not None]
+    return Spans(*map(np.concatenate, zip(*present, strict=True))) if present[1:] else present[0]
+
+
 def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For `counts[i]` pieces of each i: every piece's owner, and its number within the owner."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-
-
-def _write(items: np.ndarray, *fields: np.ndarray | int) -> None:
-    """Longest first, so that the short items fill the gaps at the end."""
-    used = np.size(fields[0])
-    for column, field in enumerate(fields):
-        items[:used, column] = field
-    if used > 1:
-        items[:used] = items[np.argsort(items[:used, 3] - items[:used, 4], kind="stable")]
-    items[used:, 1] = 0
 
 
 def _sharing_runs(shared: list[int], most: int, grain: int) -> list[tuple[int, int, int]]:
@@ -38,71 +55,73 @@ def _sharing_runs(shared: list[int], most: int, grain: int) -> list[tuple[int, i
     return runs
 
 
-def decode_items(
-    sequences: Sequences,
-    tile_tokens: int,
-    grain: int,
-    wanted: int,
-    items: np.ndarray,
-    first_parts: np.ndarray,
-) -> None:
-    """Cut the decodes' keys into about `wanted` pieces, at multiples of `grain`.
-
-    That takes at most wanted + 1.5 * decodes items and wanted * tile_tokens + 2 * decodes parts.
-    """
-    decodes = sequences.decodes
-    # A span is a run of tokens and a range of keys; a token has its own and may share one.
-    firsts, rows = sequences.firsts[:decodes], sequences.rows[:decodes]
-    sizes, begins = np.ones(decodes, np.int64), np.zeros(decodes, np.int64)
-    ends = sequences.starts[:decodes] + 1
-    runs = []
-    if sequences.shared is not None:
-        runs = _sharing_runs(sequences.shared.tolist(), tile_tokens, grain)
-    if runs:
-        leaders, run_sizes, commons = np.array(runs).T
-        run_of, place = _spread(run_sizes)
-        members = leaders[run_of] + place
-        begins[members] = commons[run_of]
-        firsts, rows = np.append(firsts, firsts[leaders]), np.append(rows, rows[leaders])
-        sizes, ends = np.append(sizes, run_sizes), np.append(ends, commons)
-        begins = np.append(begins, np.zeros_like(commons))
-
-    lengths = ends - begins
-    longest_piece = max(1, -(-int(lengths.sum()) // (wanted * grain))) * grain
-    pieces = (lengths + (longest_piece - 1)) // longest_piece
-    parts = pieces[:decodes].copy()
-    span, part = _spread(pieces)
-    step = ((lengths - 1) // (pieces * grain) * grain + grain)[span]
-    piece_begins = begins[span] + part * step
-    piece_ends = np.minimum(piece_begins + step, ends[span])
-    if runs:  # a token's shared parts come first
-        earlier = np.zeros(len(pieces), np.int64)
-        earlier[members] = pieces[decodes:][run_of]
-        parts += earlier[:decodes]
-        part += earlier[span]
-    alone = parts == 1
-    part[np.append(alone, np.zeros(len(runs), bool))[span]] = WHOLE
-    parts[alone] = 0
-    first_parts[0] = 0
-    np.cumsum(parts, out=first_parts[1 : decodes + 1])
-    first_parts[decodes + 1 :] = first_parts[decodes]
-    _write(items, firsts[span], sizes[span], rows[span], piece_begins, piece_ends, part)
+def decode_spans(sequences: Sequences, cut: Cut) -> tuple[Spans, Spans | None]:
+    """Each decode's own keys, and the prefixes that runs of them share."""
+    firsts, counts, rows, starts = (
+        array[: sequences.decodes]
+        for array in (sequences.firsts, sequences.counts, sequences.rows, sequences.starts)
+    )
+    own = Spans(
+        firsts, counts, rows, np.zeros_like(starts), starts + counts, np.full_like(starts, WHOLE)
+    )
+    shared = sequences.shared
+    if shared is None or not (runs := _sharing_runs(shared.tolist(), cut.tile_tokens, cut.grain)):
+        return own, None
+    leaders, sizes, commons = np.array(runs).T
+    run, place = _spread(sizes)
+    own.begins[leaders[run] + place] = commons[run]
+    zeros = np.zeros_like(commons)
+    return own, Spans(firsts[leaders], sizes, rows[leaders], zeros, commons, zeros)
 
 
-def prefill_items(sequences: Sequences, tile_tokens: int, keys: str, items: np.ndarray) -> int:
-    """Write one item for each tile of each prefill, and return their count.
-
-    `keys` is "all", "cached" (those of earlier steps) or "new" (by their place in the batch, with
-    part RESUME where there are cached ones too).
-    """
+def prefill_spans(sequences: Sequences, tile_tokens: int, keys: str) -> Spans:
+    """Each tile of each prefill. `keys` is "all", "cached" (those of earlier steps) or "new"
+    (by their place in the batch)."""
     rows, starts, counts, firsts = (array[sequences.decodes :] for array in sequences[:4])
     tiles = (counts + (tile_tokens - 1)) // tile_tokens
     owner, tile = _spread(tiles * (starts > 0) if keys == "cached" else tiles)
     offsets, starts, firsts = tile * tile_tokens, starts[owner], firsts[owner]
     sizes = np.minimum(counts[owner] - offsets, tile_tokens)
-    head = (firsts + offsets, sizes, rows[owner])
     if keys == "new":
-        _write(items, *head, firsts, firsts + offsets + sizes, np.where(starts > 0, RESUME, WHOLE))
-    else:
-        _write(items, *head, 0, starts if keys == "cached" else starts + offsets + sizes, WHOLE)
-    return len(owner)
+        parts = np.where(starts > 0, RESUME, WHOLE)
+        return Spans(firsts + offsets, sizes, rows[owner], firsts, firsts + offsets + sizes, parts)
+    ends = starts if keys == "cached" else starts + offsets + sizes
+    return Spans(firsts + offsets, sizes, rows[owner], 0 * ends, ends, 0 * ends + WHOLE)
+
+
+def write_items(spans: Spans, table: np.ndarray) -> int:
+    """Return their count. The longest come first, so that short ones fill the gaps at the end."""
+    used = len(spans.firsts)
+    table[:used] = np.array(spans).T[np.argsort(spans.begins - spans.ends, kind="stable")]
+    table[used:, 1] = 0
+    return used
+
+
+def count_pieces(spans: Spans, cut: Cut) -> np.ndarray:
+    lengths = spans.ends - spans.begins
+    longest = max(cut.least, -(-int(lengths.sum()) // (cut.pieces * cut.grain)) * cut.grain)
+    return (lengths + (longest - 1)) // longest
+
+
+def number_parts(spans: Spans, pieces: np.ndarray, first_parts: np.ndarray) -> np.ndarray:
+    """Fill `first_parts`, and return each span's first part: WHOLE if its tokens have no other.
+
+    A token is in one span, or in a shared one from key 0 and then in its own.
+    """
+    owner, offset = _spread(spans.counts)
+    tokens, shares, room = spans.firsts[owner] + offset, pieces[owner], len(first_parts) - 1
+    totals = np.bincount(tokens, shares, room).astype(np.int64)
+    own_totals = totals[spans.firsts]
+    first_parts[0] = 0
+    np.cumsum(totals * (totals > 1), out=first_parts[1:])
+    return np.where(own_totals == 1, WHOLE, (own_totals - pieces) * (spans.begins > 0))
+
+
+def cut_keys(spans: Spans, pieces: np.ndarray, first_part: np.ndarray, cut: Cut) -> Spans:
+    span, part = _spread(pieces)
+    step = (((spans.ends - spans.begins - 1) // (pieces * cut.grain) + 1) * cut.grain)[span]
+    firsts, counts, rows, begins, ends, _ = np.array(spans)[:, span]
+    begins += part * step
+    return Spans(
+        firsts, counts, rows, begins, np.minimum(begins + step, ends), first_part[span] + part
+    )

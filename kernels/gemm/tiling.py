@@ -51,15 +51,17 @@ def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles
     if tokens <= 64 or _programs(small, tokens, outputs) <= wave // 2:
         return small._replace(k=256, stages=4)
     if kind == "gated":
-        large = Tiles(128, 128, 128, 8, 4, band=16, tma=True)
+        large = Tiles(128, 128, 128, 8, 4, tma=True)
         if weight.encoding == "plain" and _programs(large, tokens, outputs) >= 2 * wave:
             return large
         return small._replace(stages=4) if blocked else large._replace(n=64, stages=3)
     if _programs(small, tokens, outputs) <= wave:
         return small
-    if _programs(middle, tokens, outputs) <= wave or (blocked and weight.values.shape[1] < 4096):
+    if _programs(middle, tokens, outputs) <= wave:
         return middle
-    return Tiles(128, 128, 128, 8 if blocked else 4, 3, band=16, tma=True)
+    if blocked and weight.values.shape[1] < 4096:
+        return middle._replace(stages=3, band=32)
+    return Tiles(128, 128, 128, 8 if blocked else 4, 3, tma=True)
 
 
 def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
@@ -83,9 +85,13 @@ def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
 def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
     experts, _, inputs = weight.values.shape
     per_expert, blocked = tokens * choices / experts, weight.encoding == "fp8_group"
-    shallow = inputs * weight.values.itemsize <= SHORT_INPUT_BYTES
-    if shallow and per_expert <= 12 and not gated:
-        return Tiles(16, 128, 128, 4, 3, swap=True, tma=True)
+    if inputs * weight.values.itemsize <= SHORT_INPUT_BYTES and not gated:
+        span = 1 if tokens <= UNGROUPED_TOKENS else 8
+        if per_expert <= 12:
+            return Tiles(16, 128, 128, 4, 3, swap=True, tma=True, span=span)
+        return Tiles(
+            64 if per_expert <= 96 or blocked else 128, 128, 128, 4, 3, tma=True, span=span
+        )
     if tokens <= UNGROUPED_TOKENS:
         return Tiles(16, 32, 256, 4, 4) if gated else Tiles(16, 64, 256, 4, 4, swap=True)
     if per_expert <= 20:
@@ -93,7 +99,7 @@ def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Til
     if gated:
         narrow = per_expert <= 96 or blocked
         return Tiles(64, 64, 128, 4, 4, tma=True) if narrow else Tiles(128, 64, 128, 8, 3, tma=True)
-    return Tiles(64 if per_expert <= 96 or blocked or shallow else 128, 128, 128, 4, 3, tma=True)
+    return Tiles(64 if per_expert <= 96 or blocked else 128, 128, 128, 4, 3, tma=True)
 
 
 def expert_tiles(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:

@@ -106,7 +106,7 @@ def _experts(
         sources, targets = pairs // choices, first_row + lanes
     lines = out + targets.to(tl.int64)[:, None] * outputs
     span = 1 if P.span == 1 else tl.minimum(P.span, tl.cdiv(outputs - first_column, P.n))
-    for piece in tl.range(span, flatten=P.span > 4):
+    for piece in tl.range(span, flatten=P.span > 1):
         column = first_column + piece * P.n
         result = tile_product(
             x, x_scales, inputs, first_row, sources, live,

@@ -3,20 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kernels.attention import paged, reference
 from kernels.attention.flash import WHOLE
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
-from kernels.attention.work_list import decode_items
 from kernels.rope import fused as rope
 from kernels.rope import reference as rope_reference
 from tests.support.tensors import TOLERANCES, assert_close
 
 # (start, count, leading tokens shared with the sequence before)
 DECODES = [(0, 1, 0), (63, 1, 0), (64, 1, 0), (330, 1, 0), (300, 1, 256), (257, 1, 256)]
-MIXED = [(70, 1, 0), (5, 1, 0), (100, 37, 0), (64, 2, 0), (0, 150, 0), (0, 3, 0)]
+MIXED = [(270, 1, 0), (259, 1, 256), (5, 1, 0), (400, 9, 0), (64, 2, 0), (0, 70, 0), (0, 3, 0)]
 PADDING = 3
 
 
@@ -78,9 +77,9 @@ class Scene:
         return torch.cat(results)
 
 
-def geometry_of(dtype, heads, kv_heads, head_dim, page_size, latent=False):
+def geometry_of(dtype, heads, kv_heads, head_dim, page_size, latent=False, max_sequences=8):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
-    return Geometry(**sizes, latent=latent, max_sequences=8, dtype=dtype)
+    return Geometry(**sizes, latent=latent, max_sequences=max_sequences, dtype=dtype)
 
 
 def check_grouped(scene, module, scoring):
@@ -146,31 +145,37 @@ def test_f25_slots_past_32_bits(module, writer):
         check_grouped(scene, module, Scoring(0.1))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 5000)), max_size=40),
-    st.sampled_from([1, 4, 16]),
-    st.integers(1, 200),
+    st.lists(st.tuples(st.integers(0, 9000), st.integers(2, 300)), max_size=4),
+    st.sampled_from([(16, 8, False), (7, 1, False), (16, 1, True), (128, 1, True)]),
 )
-def test_work_items_cover_each_key_once_within_their_bounds(pairs, tile_tokens, wanted):
-    count, starts = len(pairs), np.array([start for start, _ in pairs], np.int64)
+def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, heads):
+    prefills = sorted(prefills, key=lambda span: span[0] == 0)
+    assume(decodes or prefills)
+    starts, counts = np.array([(start, 1) for start, _ in decodes] + prefills).T
     shared = [
-        min(s, starts[i], starts[i - 1]) // 16 * 16 * (i > 0) for i, (_, s) in enumerate(pairs)
+        min(s, *starts[i - 1 : i + 1]) // 16 * 16 if i else 0 for i, (_, s) in enumerate(decodes)
     ]
-    order = np.arange(count)
-    sequences = Sequences(order, starts, np.ones_like(starts), order, count, np.array(shared))
-    items, first_parts = (
-        np.zeros((wanted + count + count // 2, 6), np.int32),
-        np.zeros(42, np.int32),
-    )
-    decode_items(sequences, tile_tokens, 64, wanted, items, first_parts)
-    assert first_parts[-1] <= wanted * tile_tokens + 2 * count
-    for token in range(count):
+    rows, firsts = np.arange(len(starts)), np.cumsum(counts) - counts
+    sequences = Sequences(rows, starts, counts, firsts, len(decodes), np.array(shared, int))
+    geometry = geometry_of(torch.bfloat16, *heads[:2], 128, 16, heads[2], max_sequences=len(rows))
+    backend, shape = paged.Backend(geometry), Shape(int(counts.sum()), bool(prefills))
+    words = np.full(backend.words(shape), 12345, np.int32)
+    backend.plan(shape, sequences, words)
+    layout = backend._layout(shape)
+    lists = layout.lists(words)
+    assert lists.first_parts[-1] <= layout.parts
+    items = np.concatenate((lists.narrow, lists.wide[: lists.wide_used[0]]))
+    for row, token in [*enumerate(firsts), *enumerate(firsts + counts - 1)]:
         mine = items[(items[:, 0] <= token) & (token < items[:, 0] + items[:, 1])]
         mine = mine[np.argsort(mine[:, 3])]
-        assert [*mine[:, 3], starts[token] + 1] == [0, *mine[:, 4]] and not (mine[:, 3] % 64).any()
-        parts = list(range(first_parts[token + 1] - first_parts[token])) or [WHOLE]
-        assert sorted(mine[:, 5]) == parts
+        assert [0, *mine[:, 4]][:-1] == [*mine[:, 3]] and not (mine[:, 3] % 64).any()
+        end, position = max(mine[:, 4], default=0), starts[row] + token - firsts[row]
+        assert end == starts[row] if heads[2] and counts[row] > 1 else end > position
+        count = np.diff(lists.first_parts[token : token + 2]).sum()
+        assert sorted(mine[:, 5]) == (list(range(count)) or [WHOLE] * min(1, len(mine)))
         assert all(
-            end <= min(shared[row + 1 : token + 1], default=end) for *_, row, _, end, _ in mine
+            end <= min(shared[own + 1 : row + 1], default=end) for *_, own, _, end, _ in mine
         )
