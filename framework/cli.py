@@ -43,7 +43,6 @@ def _run(arguments: Sequence[str]) -> int:
     from framework.config.describe import as_yaml, help_text
     from framework.config.schema import Option
     from framework.planner.declarations import declared
-    from framework.sweep import run_sweep
 
     flags, overrides = _read_flags(arguments)
     if flags.help:
@@ -51,6 +50,10 @@ def _run(arguments: Sequence[str]) -> int:
         return 0
     configure_logging()
     if flags.multirun:
+        if flags.cfg:
+            raise ConfigError("--cfg prints one config; leave out -m, and give each key one value")
+        from framework.sweep.run import run_sweep
+
         return run_sweep(overrides, flags.config_dir)
     overrides, run_folder = _read_run_folder(overrides)
     config = compose(overrides, flags.config_dir)
@@ -60,6 +63,9 @@ def _run(arguments: Sequence[str]) -> int:
     for key in ("prompt", "input", "output"):
         if config.task.name == "serve" and getattr(config, key) is not None:
             raise ConfigError(f"{key} has no effect on task=serve; add task=generate")
+    if config.task.name in ("bench", "eval") and config.prompt is not None:
+        key = "workload=file workload.path" if config.task.name == "bench" else "input"
+        raise ConfigError(f"prompt has no effect on task={config.task.name}; use {key}=<file>")
     _check_output(config.output)
     if config.task.name != "plan":  # which loads no kernel
         _warn_of_name_clash()

@@ -46,6 +46,7 @@ class Origin(Struct, frozen=True):
 
 class Composed(Config, frozen=True, kw_only=True):
     origin: Origin
+    choices: dict[str, str]  # the options that the recipe and the command line chose, by group
 
 
 def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Composed:
@@ -81,6 +82,7 @@ def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> C
     tree["catalog"] = _catalog(library)
     public = tuple(str(each) for each in assignments if not each.literal)
     tree["origin"] = Origin(public, tuple(map(str, config_dirs)), os.getcwd())
+    tree["choices"] = recipe.choices
     return convert(tree, Composed)
 
 

@@ -9,6 +9,7 @@ import yaml
 from framework.config.compose import Composed
 from framework.config.convert import SECRET_KEYS
 from framework.config.library import BUILT_IN, PRIMARY, Library, read_yaml
+from framework.config.tree import Tree
 
 HELP = """\
 Partita serves large language models from one composed config.
@@ -21,20 +22,21 @@ Examples:
   partita model.path=<folder or hub id>       any supported architecture
   partita task=generate prompt="Hi, what's 2 + 2?"
   partita task=plan model=deepseek quant=w8a8_int8 tp=8 hardware=h200
-  partita -m task=plan model=qwen3_8b quant=none,fp8 hardware=h100,a100_80gb
+  partita task=eval quant=w8a8_int8           what a format costs in accuracy
+  partita -m task=bench model=deepseek_lite quant=none,fp8 slo.ttft_ms=500
   partita recipe=qwen3_8b_h100 server.port=9000
 
 Groups (the default first):
 {groups}
 
 Common keys:
-  tp  device  dtype  memory_fraction  output
+  tp  pp  dp  device  dtype  memory_fraction  output
   model.path  model.max_len  model.served_name  model.weights
   cache.pool_tokens  scheduler.max_batch_tokens  scheduler.max_running
-  server.host  server.port  server.api_key
+  server.host  server.port  server.api_key  slo.ttft_ms  slo.tpot_ms
 
 Flags:
-  -m, --multirun         run each combination of comma-separated values
+  -m, --multirun         run each combination of values; rank them for task=bench
   --config-dir FOLDER    add your own recipes, presets and families
   -c, --cfg              print the composed config, with every key
   -h, --help             print this
@@ -64,14 +66,21 @@ def help_text(config_dirs: Sequence[str]) -> str:
     return HELP.format(groups="\n".join(rows))
 
 
+def as_values(config: Composed) -> Tree:
+    """What the config resolved to, however it was written, with the keys hidden."""
+    values: Tree = msgspec.json.decode(msgspec.json.encode(config))
+    del values["catalog"], values["origin"], values["choices"]
+    for group, _, key in (secret.partition(".") for secret in SECRET_KEYS):
+        values[group][key] = values[group][key] and "<hidden>"
+    return values
+
+
 def as_yaml(config: Composed) -> str:
-    values = msgspec.json.decode(msgspec.json.encode(config))
-    del values["catalog"], values["origin"]
+    values = as_values(config)
     for group in ("quant", "attention", "moe", "sampler"):
-        values[group] = values[group]["name"]
+        own = {k: v for k, v in values[group].items() if v and k not in ("_target_", "prefer")}
+        values[group] = own if len(own) > 1 else own["name"]
     values["task"] = {"name": config.task.name, **config.task.options}
     if config.model.preset:
         del values["model"]["preset"]["config"]
-    for group, _, key in (secret.partition(".") for secret in SECRET_KEYS):
-        values[group][key] = values[group][key] and "<hidden>"
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -28,6 +28,7 @@ TEXT_KEYS = (
     "recipe",
     "workload.path",
     "task.url",
+    "hydra.sweep.dir",
     "task.reference.model.path",
     "task.reference.model.revision",
 )

@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
+
+import psutil
 
 from framework.config.compose import Origin
 from framework.config.convert import SECRET_KEYS
@@ -44,12 +46,24 @@ def command(
     try:
         yield process
     finally:
-        process.terminate()  # it does nothing to a process that has ended
-        try:
-            process.wait(GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        _end(process)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    """Its descendants die with it. Wait for them too: the next run needs their memory."""
+    descendants = []
+    if process.poll() is None:
+        descendants = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)
+    process.kill()
+    process.wait()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for each in descendants:
+        with suppress(psutil.NoSuchProcess):
+            while each.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
 
 
 @dataclass(frozen=True)

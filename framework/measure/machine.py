@@ -12,7 +12,7 @@ from framework.planner.plan import Plan
 
 
 def count_gpus(config: Config) -> int:
-    return 1 if config.parallel.share_device else config.tp
+    return 1 if config.parallel.share_device else config.dp * config.pp * config.tp
 
 
 def describe_machine(config: Config, plan: Plan) -> tuple[str, int]:

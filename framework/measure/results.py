@@ -20,7 +20,6 @@ class Percentiles(Struct, frozen=True, kw_only=True):
     p50: float
     p90: float
     p99: float
-    at_slo: float  # at slo.percentile
 
 
 class Load(Struct, frozen=True, kw_only=True):

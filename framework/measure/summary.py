@@ -78,7 +78,11 @@ def _search_rows(loads: list[Load]) -> Rows:
     if not met:
         return [("highest rate", f"none meets the target, down to {min(rates):.3g}/s")]
     above = [rate for rate in rates if rate > max(met)]
-    bound = f"{min(above):.3g}/s is too much" if above else "no higher one was tried"
+    bound = (
+        f"{min(above):.3g}/s misses the target"
+        if above
+        else "the server's capacity or workload.rate is the limit"
+    )
     return [("highest rate", f"{max(met):.3g} requests/s; {bound}")]
 
 

@@ -1,0 +1,163 @@
+"""The requests of a workload: drawn from a seed, or read from the user's file."""
+
+import logging
+import random
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Any
+
+from framework.config.measuring import WorkloadConfig
+from framework.errors import ConfigError
+from framework.frontend.chat.messages import Chat
+from framework.frontend.request import Params
+from framework.measure.files import read_jsonl
+
+logger = logging.getLogger(__name__)
+
+ORDINARY_TOKENS = range(300, 32000)  # in every common vocabulary, and special in none
+PREFIX_GROUPS = 8
+WARM_UP_TOKENS = 16
+LINE_FORMS = '{"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
+LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
+SENT_FIELDS = {
+    *Params.__struct_fields__,
+    *Chat.__struct_fields__,
+    *("prompt", "response_format", "reasoning_effort", "logprobs", "top_logprobs"),
+}
+# Labels, and what the benchmark sets itself.
+UNSENT_FIELDS = {"id", "custom_id", "metadata", "user", "model", "stream", "stream_options"}
+
+
+@dataclass(frozen=True)
+class Request:
+    fields: dict[str, Any]  # of an OpenAI completion or chat
+    place: str  # names it in an error
+
+    @property
+    def route(self) -> str:
+        return "/v1/chat/completions" if "messages" in self.fields else "/v1/completions"
+
+    @property
+    def forced_tokens(self) -> int | None:
+        """The length of the reply, when nothing may end it early."""
+        plain = self.fields.keys() <= {"prompt", "max_tokens", "temperature", "top_p", "ignore_eos"}
+        return self.fields["max_tokens"] if plain and self.fields.get("ignore_eos") else None
+
+
+class Workload:
+    """Making one checks its keys and reads its file."""
+
+    def __init__(self, config: WorkloadConfig, seed: int, vocabulary: int | None) -> None:
+        self.config, self._seed = config, seed
+        self._tokens = ORDINARY_TOKENS
+        if vocabulary and vocabulary < ORDINARY_TOKENS.stop:
+            self._tokens = range(min(ORDINARY_TOKENS.start, vocabulary // 4), vocabulary)
+        self.is_drawn = config.path is None
+        self.requests = (
+            self._draw(config, f"{config.name}-{seed}") if self.is_drawn else _read(config)
+        )
+
+    def warm_up(self) -> list[Request]:
+        config = self.config
+        count = min(config.clients, len(self.requests))
+        if self.is_drawn:
+            return [_shortened(each) for each in self._draw(config, f"warm-{self._seed}", count)]
+        return [_shortened(each) for each in self.requests[:count]]
+
+    def unseen(self, requests: list[Request]) -> list[Request]:
+        """Drawn requests with other tokens, for a server whose cache cannot be flushed."""
+        tokens = self._tokens
+        other = dict(zip(tokens, random.sample(tokens, len(tokens)), strict=True))
+        return [
+            replace(
+                each, fields=each.fields | {"prompt": [other[t] for t in each.fields["prompt"]]}
+            )
+            for each in requests
+        ]
+
+    def check_fits(self, max_len: int) -> None:
+        """Text is left to the server, which has the tokenizer."""
+        counted = [each for each in self.requests if isinstance(each.fields.get("prompt"), list)]
+        sizes = {len(r.fields["prompt"]) + r.fields["max_tokens"]: r.place for r in counted}
+        if (longest := max(sizes, default=0)) > max_len:
+            raise ConfigError(
+                f"{sizes[longest]} has a request of {longest} tokens, and the context holds "
+                f"{max_len}; raise model.max_len, or shorten the workload"
+            )
+
+    def arrivals(self, rate: float) -> list[float]:
+        """Seconds from the start. Given their number, Poisson arrivals are uniform in time."""
+        generator, count = random.Random(f"arrivals-{self._seed}"), len(self.requests)
+        later = sorted(generator.uniform(0, count / rate) for _ in range(count - 1))
+        return [0.0, *later]
+
+    def _draw(self, config: WorkloadConfig, seed: str, count: int | None = None) -> list[Request]:
+        if config.prompt_tokens is None or config.requests is None:
+            raise ConfigError(
+                f"workload={config.name} needs workload.path=<file.jsonl>, or both "
+                "workload.prompt_tokens and workload.requests"
+            )
+        generator = random.Random(seed)
+
+        def tokens(count: int) -> list[int]:
+            return generator.choices(self._tokens, k=count)
+
+        def around(mean: int) -> int:
+            return max(1, round(mean * generator.uniform(1 - config.spread, 1 + config.spread)))
+
+        prefixes = [tokens(config.prefix_tokens) for _ in range(PREFIX_GROUPS)]
+        sampling = {"temperature": 1.0, "top_p": 1.0, "ignore_eos": True}
+        requests = []
+        for _ in range(count or config.requests):
+            prompt = generator.choice(prefixes) + tokens(around(config.prompt_tokens))
+            fields = {"prompt": prompt, "max_tokens": around(config.output_tokens), **sampling}
+            requests.append(Request(fields, f"workload={config.name}"))
+        return requests
+
+
+def _shortened(request: Request) -> Request:
+    tokens = min(request.fields["max_tokens"], WARM_UP_TOKENS)
+    fields = {key: value for key, value in request.fields.items() if key != "min_tokens"}
+    return replace(request, fields=fields | {"max_tokens": tokens})
+
+
+def _read(config: WorkloadConfig) -> list[Request]:
+    assert config.path
+    if config.prompt_tokens or config.prefix_tokens or config.spread:
+        raise ConfigError(
+            "workload.path goes with workload=file, and without workload.prompt_tokens, "
+            "workload.prefix_tokens or workload.spread"
+        )
+    requests, unknown = [], set()
+    for place, value in read_jsonl(config.path, "workload.path"):
+        fields = _fields(value, place)
+        lengths = [fields.pop(name) for name in LENGTH_FIELDS if name in fields]
+        length = lengths[0] if lengths else config.output_tokens
+        if type(length) is not int or length < 1:
+            raise ConfigError(f"{place}: max_tokens must be a whole number from 1")
+        unknown |= fields.keys() - SENT_FIELDS - UNSENT_FIELDS
+        sent = {key: value for key, value in fields.items() if key in SENT_FIELDS}
+        requests.append(Request(sent | {"max_tokens": length}, place))
+    if unknown:
+        logger.warning("workload.path: these fields are not sent: %s", sorted(unknown))
+    if (config.requests or 0) > len(requests):
+        logger.warning("workload.requests repeats the file, so the prefix cache will hit more")
+    return list(islice(cycle(requests), config.requests or len(requests)))
+
+
+def _fields(value: Any, place: str) -> dict[str, Any]:
+    """The lines that task=generate reads: a prompt, a chat, or a line of an OpenAI batch."""
+    if isinstance(value, dict):
+        fields = value["body"] if isinstance(value.get("body"), dict) else value
+    else:
+        is_chat = isinstance(value, list) and value and isinstance(value[0], dict)
+        fields = {"messages" if is_chat else "prompt": value}
+    fields = {key: item for key, item in fields.items() if item is not None}
+    match fields.get("prompt"), fields.get("messages"):
+        case str(text), None if text:
+            return fields
+        case list(ids), None if ids and all(type(each) is int for each in ids):
+            return fields
+        case None, list(turns) if turns and all(isinstance(t, dict) and "role" in t for t in turns):
+            return fields
+    raise ConfigError(f"{place}: use {LINE_FORMS}")

@@ -1,0 +1,1 @@
+"""`-m`: one job for each combination of values, each in a process of its own."""

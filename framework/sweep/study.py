@@ -1,0 +1,184 @@
+"""A sweep of task=bench or task=eval: run the trials, rank them, and write what was found."""
+
+import logging
+import math
+import re
+import shlex
+from datetime import datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from framework.config.compose import Composed
+from framework.config.overrides import as_override
+from framework.config.saving import as_recipe
+from framework.errors import ConfigError
+from framework.measure.endpoint import printable
+from framework.measure.files import digest, write_json, write_whole
+from framework.measure.summary import accuracy_fault
+from framework.sweep.ranking import OBJECTIVES, finalists, objective, rank
+from framework.sweep.records import Ranking, Sweep, claim
+from framework.sweep.report import as_html
+from framework.sweep.search import Search
+from framework.sweep.space import Cell, Space
+from framework.sweep.table import as_csv, print_tables
+from framework.sweep.trials import Entry, Runner
+
+logger = logging.getLogger(__name__)
+
+RECIPE_HEADER = "# The best of a sweep."
+# How hard a workload is driven, as against what it is.
+PACE = {"clients": 1, "rate": None, "requests": None}
+
+
+def run_study(space: Space, task: str) -> int:
+    study = Study(space, task)
+    search = Search(space, task, study.folder) if space.sweeper else None
+    with claim(study.folder):
+        logger.info("Results go to %s", study.folder)
+        try:
+            if search:
+                search.run(study.try_cell)
+            else:
+                study.run_grid(space.grid())
+            study.repeat_finalists()
+        except (KeyboardInterrupt, SystemExit):
+            logger.warning("Interrupted; the same command goes on from here")
+            raise
+        return study.conclude()
+
+
+class Study:
+    def __init__(self, space: Space, task: str) -> None:
+        self._space, self._task = space, task
+        self.folder = space.folder or _default_folder(space, task)
+        self._runner = Runner(space, self.folder)
+        self._entries: list[Entry] = []
+
+    def run_grid(self, cells: list[Cell]) -> None:
+        """Every cell is planned before the first one runs, so a mistake shows at once."""
+        self._entries = [self._runner.prepare(cell, n) for n, cell in enumerate(cells, 1)]
+        for entry in self._entries:
+            self._measure(entry, f"Trial {entry.trial.number} of {len(cells)}")
+
+    def try_cell(self, point: dict[str, str]) -> float:
+        """The objective, for a sweeper. A cell that is of no use gets the worst there is."""
+        cell = self._space.cell(point, number := len(self._entries) + 1)
+        swept = [self._space.hide_keys(text) for text in cell.swept]
+        entry = next((each for each in self._entries if each.trial.swept == swept), None)
+        if entry is None:
+            self._entries.append(entry := self._runner.prepare(cell, number))
+            self._measure(entry, f"Trial {number}")
+        runs = entry.trial.runs
+        if not (entry.config and runs) or accuracy_fault(runs[0].accuracy, entry.config.slo):
+            return 0.0 if self._task == "bench" else math.inf
+        return objective(runs[0])
+
+    def repeat_finalists(self) -> None:
+        """A repeat can change the order, and so who the finalists are."""
+        while self._task == "bench":
+            once = [t for r in self._rankings() for t in finalists(r) if len(t.runs) < 2]
+            if not once:
+                return
+            logger.info("Finalist, second run: %s", printable(once[0].label))
+            self._runner.run(self._entries[once[0].number - 1])
+
+    def conclude(self) -> int:
+        rankings = self._rankings()
+        contested = [ranking for ranking in rankings if ranking.slo]
+        written = set()
+        for index, ranking in enumerate(contested, 1):
+            self._annotate(ranking)
+            config = self._entries[ranking.winner - 1].config if ranking.winner else None
+            if config and self._task == "bench" and config.task.options["url"] is None:
+                ranking.recipe = f"best-{index}.yaml" if len(contested) > 1 else "best.yaml"
+                self._write_recipe(ranking, config)
+                written.add(self.folder / ranking.recipe)
+        for file in set(self.folder.glob("best*.yaml")) - written:
+            if file.read_bytes().startswith(RECIPE_HEADER.encode()):  # no longer the best
+                file.replace(file.with_suffix(".yaml.old"))
+        sweep = Sweep(
+            task=self._task,
+            command=self._space.command(),
+            date=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+            objective=OBJECTIVES[self._task],
+            rankings=rankings,
+        )
+        write_json(self.folder / "results.json", sweep)
+        write_whole(self.folder / "results.csv", as_csv(sweep))
+        write_whole(self.folder / "report.html", as_html(sweep, self.folder))
+        print_tables(sweep)
+        print(f"The report is {printable(str(self.folder / 'report.html'))}, beside CSV and JSON.")
+        statuses = {entry.trial.status for entry in self._entries}
+        if statuses == {"skipped"}:
+            raise ConfigError(f"no cell can run; the first: {self._entries[0].trial.reason}")
+        complete = statuses <= {"measured", "skipped"} and any(r.winner for r in rankings)
+        return 0 if complete else 1
+
+    def _measure(self, entry: Entry, title: str) -> None:
+        trial = entry.trial
+        if trial.status == "measured":
+            logger.info("%s: %s, resumed", title, printable(trial.label))
+        elif trial.status == "pending":
+            logger.info("%s: %s", title, printable(trial.label))
+            self._runner.run(entry)
+            if trial.runs:
+                logger.info("Its %s: %.5g", OBJECTIVES[self._task], objective(trial.runs[0]))
+        self._runner.export(entry)
+
+    def _rankings(self) -> list[Ranking]:
+        """Goodput on one workload says nothing about another, so each is ranked by itself."""
+        rankings: dict[object, Ranking] = {}
+        for entry in sorted(self._entries, key=lambda each: each.config is None):
+            if config := entry.config:
+                key = structs.replace(config.workload, **PACE), config.slo, config.input
+                workload = config.workload.name if self._task == "bench" else None
+                ranking = rankings.setdefault(
+                    key, Ranking(workload=workload, slo=config.slo, trials=[])
+                )
+            else:
+                if not rankings:
+                    rankings[None] = Ranking(workload=None, slo=None, trials=[])
+                ranking = next(iter(rankings.values()))
+            ranking.trials.append(entry.trial)
+        for ranking in rankings.values():
+            rank(ranking, self._task)
+        return list(rankings.values())
+
+    def _annotate(self, ranking: Ranking) -> None:
+        tied = [trial for trial in ranking.trials if trial.rank == 1]
+        if not tied:
+            measured = any(trial.runs for trial in ranking.trials)
+            ranking.notes.append("No trial met the limits." if measured else "No trial ran.")
+        elif len(tied) > 1 and ranking.noise:
+            ranking.notes.append(
+                f"{len(tied)} trials tie for first place: they are within the "
+                f"{ranking.noise:.1%} that counts as noise."
+            )
+        configs = [self._entries[t.number - 1].config for t in ranking.trials if t.runs]
+        if any(config and config.model.weights == "random" for config in configs):
+            ranking.notes.append("Random weights measure speed alone, so accuracy is not ranked.")
+
+    def _write_recipe(self, ranking: Ranking, config: Composed) -> None:
+        assert ranking.recipe
+        file, header = self.folder / ranking.recipe, [RECIPE_HEADER]
+        serve = ["partita", *(f"--config-dir={each}" for each in config.origin.config_dirs)]
+        serve.append(_recipe_override(file))
+        if config.model.weights == "random":
+            header.append("# It has random weights: to deploy, add model.weights=checkpoint.")
+            serve.append("model.weights=checkpoint")
+        write_whole(file, "\n".join([*header, as_recipe(config)]).encode())
+        ranking.serve = shlex.join(serve)
+
+
+def _recipe_override(file: Path) -> str:
+    plain = re.fullmatch(r"[\w./-]+", str(file), re.ASCII)
+    return f"recipe={file}" if plain else as_override("recipe", str(file))
+
+
+def _default_folder(space: Space, task: str) -> Path:
+    """The same for the same command, also with more values on an axis, so that it resumes."""
+    keys = sorted(axis.key for axis in space.axes)
+    names = [re.sub(r"\W", "_", key.rpartition(".")[2]) for key in keys[:3]]
+    fixed = sorted(map(space.hide_keys, space.fixed))
+    return Path("multirun", "-".join([task, *names, digest(keys, fixed)[:6]]))
