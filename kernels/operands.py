@@ -52,11 +52,14 @@ class Matrix(NamedTuple):
     encoding: Encoding = "plain"  # of the input that it multiplies
     scales: Tensor | None = None  # float32 [..., ceil(outputs / scale_rows), scale_columns]
     scale_rows: int = 1  # adjacent rows that share a scale
+    extras: tuple[Tensor, ...] = ()  # whatever else a format keeps, with the same expert axis
 
     def expert(self, index: int) -> "Matrix":
         scales = None if self.scales is None else self.scales[index]
-        return self._replace(values=self.values[index], scales=scales)
+        extras = self.extras and tuple(extra[index] for extra in self.extras)
+        return self._replace(values=self.values[index], scales=scales, extras=extras)
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        tensors = (self.values, self.scales, *self.extras)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -37,6 +37,7 @@ class Linear:
                 bias = source.vector(f"{projection.name}.bias", projection.outputs)
                 self.bias[row : row + len(rows)].copy_(bias[rows.start : rows.stop])
             row += len(rows)
+        self._format.finish(self.weight, self.bias)
 
     def __call__(self, x: Activations) -> Tensor:
         return self._gemm.linear(x, self.weight, self.bias)

@@ -1,5 +1,6 @@
 """What each weight format takes in memory and needs of the hardware."""
 
+from importlib.util import find_spec
 from typing import ClassVar
 
 from framework.planner.hardware import Hardware
@@ -7,10 +8,22 @@ from framework.planner.hardware import Hardware
 SCALE_BYTES = 4
 
 
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
 class Format:
     implementation: ClassVar[str]  # dotted name, imported by the ranks alone
-    block: ClassVar[int] = 1  # a split over ranks must fall between blocks of this size
+    block: ClassVar[int] = 1  # a split of the outputs over ranks must fall between such blocks
+    column_block: ClassVar[int] = 1  # and a split of the inputs between these
+    multiples: ClassVar[tuple[int, int]] = (1, 1)  # of a matrix's outputs and inputs
     min_sm: ClassVar[int] = 0
+    needs_gpu: ClassVar[bool] = False
+    dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")
+    packages: ClassVar[dict[str, str]] = {}  # what it imports, and the name to install it by
+    needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
+    remark: ClassVar[str] = ""  # for the plan
+    schemes: ClassVar[dict[str, type["Format"]]] = {}  # by `quant.scheme`; the first is the default
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
@@ -19,7 +32,12 @@ class Format:
 
     @classmethod
     def why_unsupported(cls, hardware: Hardware) -> str | None:
-        return hardware.why_older_than(cls.min_sm)
+        if cls.needs_gpu and hardware.gpu is None:
+            return "needs a CUDA GPU"
+        if why := hardware.why_older_than(cls.min_sm):
+            return why
+        missing = [name for module, name in cls.packages.items() if find_spec(module) is None]
+        return f"needs a package: pip install {' '.join(missing)}" if missing else None
 
 
 class Unquantized(Format):
@@ -36,9 +54,23 @@ class _ScaledByRow(Format):
         return rows * (columns + SCALE_BYTES)
 
 
-class Int8(_ScaledByRow):
+class DynamicInt8(_ScaledByRow):
     implementation = "framework.quant.channel.Int8"
     min_sm = 80
+
+
+class StaticInt8(DynamicInt8):
+    implementation = "framework.quant.static.StaticInt8"
+    needs_input_scales = True
+    remark = "with its static activation scales"
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * (columns + 2 * SCALE_BYTES)  # a row also has the zero point's offset
+
+
+class Int8(DynamicInt8):
+    schemes = {"dynamic": DynamicInt8, "static": StaticInt8}
 
 
 class Fp8(_ScaledByRow):
@@ -48,10 +80,96 @@ class Fp8(_ScaledByRow):
 
 class Fp8Block(Format):
     implementation = "framework.quant.block.Fp8Block"
-    block = 128
+    block = column_block = 128
     min_sm = 89
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
         blocks = -(-rows // cls.block) * -(-columns // cls.block)
         return rows * columns + blocks * SCALE_BYTES
+
+
+class Nvfp4Unpacking(Format):
+    implementation = "framework.quant.nvfp4.Nvfp4"
+    column_block = 16
+    multiples = (1, 16)
+    min_sm = 80
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * (columns // 2 + columns // 16 + SCALE_BYTES)
+
+
+class Nvfp4Blackwell(Format):
+    implementation = "framework.quant.blackwell.Nvfp4Blackwell"
+    block, column_block = 128, 64  # the tiles of swizzled scales
+    multiples = (64, 64)
+    min_sm, needs_gpu = 100, True
+    dtypes = ("bfloat16", "float16")
+    packages = {"flashinfer": "flashinfer-python"}
+    needs_input_scales = True
+    remark = "W4A4 through FlashInfer, a path that has never run on a Blackwell GPU"
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * columns // 2 + _rounded_up(rows, 128) * columns // 16
+
+
+class Nvfp4(Nvfp4Unpacking):
+    schemes = {"w4a16": Nvfp4Unpacking, "w4a4": Nvfp4Blackwell}
+
+
+class TorchaoInt8(Format):
+    implementation = "framework.quant.torchao.Int8WeightOnly"
+    packages = {"torchao": "torchao"}
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * (columns + SCALE_BYTES)
+
+
+class TorchaoFp8(TorchaoInt8):
+    implementation = "framework.quant.torchao.Fp8WeightOnly"
+
+
+class TorchaoFp8Dynamic(TorchaoFp8):
+    implementation = "framework.quant.torchao.Fp8Dynamic"
+    block = column_block = 16
+    multiples = (16, 16)
+    min_sm, needs_gpu = 89, True
+    dtypes = ("bfloat16",)
+
+
+class TorchaoInt4(TorchaoInt8):
+    implementation = "framework.quant.torchao.Int4WeightOnly"
+    block, column_block = 8, 64
+    multiples = (8, 64)
+    min_sm, needs_gpu = 80, True
+    dtypes: ClassVar[tuple[str, ...]] = ("bfloat16",)
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        columns = _rounded_up(columns, 1024)  # torchao pads for its kernel
+        return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
+
+
+class TorchaoGemlite(TorchaoInt4):
+    implementation = "framework.quant.torchao.GemliteInt4"
+    block = 32
+    multiples = (32, 64)
+    dtypes = ("bfloat16", "float16")
+    packages = {"torchao": "torchao", "gemlite": "gemlite"}
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
+
+
+class Torchao(TorchaoInt8):
+    schemes = {
+        "int8_weight_only": TorchaoInt8,
+        "fp8_weight_only": TorchaoFp8,
+        "fp8_dynamic": TorchaoFp8Dynamic,
+        "int4_weight_only": TorchaoInt4,
+        "gemlite_int4": TorchaoGemlite,
+    }

@@ -74,7 +74,8 @@ def _read_stored(folder: Path, values: dict[str, Any], random: bool) -> Stored:
     modelopt_file = folder / "hf_quant_config.json"
     modelopt = read_json(modelopt_file) if modelopt_file.is_file() else {}
     stated = modelopt or any(values.get(key) for key in QUANTIZATION_KEYS)
-    return recognize(values, modelopt, {} if stated or random else stored_tensors(folder))
+    tensors = {} if stated or random else stored_tensors(folder)
+    return recognize(values, modelopt, tensors, str(folder))
 
 
 def _family(config: Config, values: dict[str, Any]) -> Option:

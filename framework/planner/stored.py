@@ -1,5 +1,6 @@
 """Recognising the format in which a checkpoint's weights are stored."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,16 +12,26 @@ from framework.planner.plan import UNQUANTIZED
 
 Settings = Mapping[str, Any]
 BLOCK = [Fp8Block.block, Fp8Block.block]
+NVFP4_BLOCK = 16
+_NEVER_QUANTIZED = re.compile(r"Embedding|ParallelLMHead|.*(embed_tokens|lm_head)\W*")
 
 
 @dataclass(frozen=True)
 class Stored:
     format: str = UNQUANTIZED
     skip: tuple[str, ...] = ()  # regular expressions for the modules that are not quantised
+    has_input_scales: bool = False  # activations were calibrated
 
 
-def recognize(config: Settings, modelopt: Settings, tensors: Mapping[str, str | None]) -> Stored:
+class _Unsupported(Exception):
+    pass
+
+
+def recognize(
+    config: Settings, modelopt: Settings, tensors: Mapping[str, str | None], folder: str = ""
+) -> Stored:
     """From config.json, then hf_quant_config.json, then the tensors' names and dtypes."""
+    origin = os.path.join(folder, "config.json")
     try:
         if settings := config.get("quantization_config") or config.get("compression_config"):
             usual = "compressed-tensors" if "config_groups" in settings else None
@@ -29,17 +40,23 @@ def recognize(config: Settings, modelopt: Settings, tensors: Mapping[str, str | 
                 _refuse(f"has quant_method={method}", f"the known ones are {', '.join(READERS)}")
             return READERS[method](settings)
         if modelopt:
+            origin = os.path.join(folder, "hf_quant_config.json")
             return _modelopt(modelopt)
+        origin = folder or "the checkpoint"
+        return _undeclared(tensors)
+    except _Unsupported as error:
+        raise ConfigError(
+            f"model.path: {origin} {error}. Use the model's 16-bit checkpoint, which "
+            "quant=w8a8_int8, quant=fp8_block or quant=nvfp4 converts as it loads"
+        ) from None
     except (AttributeError, TypeError, LookupError, re.error) as error:
-        raise ConfigError(f"the checkpoint's quantization_config is malformed ({error})") from None
-    return _undeclared(tensors)
+        raise ConfigError(
+            f"the quantisation settings in {origin} are malformed ({error})"
+        ) from None
 
 
 def _refuse(found: str, detail: str = "Partita does not run that yet") -> NoReturn:
-    raise ConfigError(
-        f"model.path: the checkpoint {found}; {detail}. Use the model's 16-bit checkpoint, "
-        "which quant=w8a8_int8 or quant=fp8_block converts as it loads"
-    )
+    raise _Unsupported(f"{found}; {detail}")
 
 
 def _fp8(settings: Settings) -> Stored:
@@ -57,9 +74,13 @@ def _modelopt(settings: Settings) -> Stored:
     algorithm = settings.get("quant_algo")
     if algorithm is None:  # only its KV cache was calibrated
         return Stored()
-    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
-        _refuse(f"is ModelOpt {algorithm}")
-    return Stored("fp8", _any_of(map(_glob, _names(settings, "exclude_modules", "ignore"))))
+    if algorithm not in MODELOPT_FORMATS:
+        _refuse(f"is ModelOpt {algorithm}", f"the known kinds are {', '.join(MODELOPT_FORMATS)}")
+    format, group = MODELOPT_FORMATS[algorithm], settings.get("group_size") or NVFP4_BLOCK
+    if format == "nvfp4" and group != NVFP4_BLOCK:
+        _refuse(f"has NVFP4 groups of {group}", f"only {NVFP4_BLOCK} is supported")
+    skip = _any_of(map(_glob, _names(settings, "exclude_modules", "ignore")))
+    return Stored(format, skip, has_input_scales=algorithm in ("FP8", "NVFP4"))
 
 
 def _compressed_tensors(settings: Settings) -> Stored:
@@ -68,6 +89,8 @@ def _compressed_tensors(settings: Settings) -> Stored:
     if settings.get("transform_config"):
         _refuse("needs online transforms")
     groups = [group for group in (settings.get("config_groups") or {}).values() if group["weights"]]
+    # Embeddings and the head are decoded on load, whatever the other layers' format.
+    groups = [g for g in groups if not all(map(_NEVER_QUANTIZED.fullmatch, _names(g, "targets")))]
     formats = {_group_format(group, settings.get("format")) for group in groups}
     if not formats:
         return Stored()
@@ -79,14 +102,18 @@ def _compressed_tensors(settings: Settings) -> Stored:
         skip += (rf"(?!(?:{'|'.join(_module_patterns(targets))})\Z).*",)
     for pattern in skip:
         re.compile(pattern)
-    return Stored(formats.pop(), skip)
+    inputs = [group.get("input_activations") for group in groups]
+    calibrated = all(each and each.get("dynamic") in (None, False, "local") for each in inputs)
+    return Stored(formats.pop(), skip, calibrated)
 
 
 def _group_format(group: Settings, packing: str | None) -> str:
     weights, activations = group["weights"], group.get("input_activations")
     kind, bits, strategy = weights.get("type", "int"), weights["num_bits"], weights.get("strategy")
     if (kind, bits) == ("float", 4):
-        _refuse("is MXFP4" if weights.get("group_size") == 32 else "is NVFP4")
+        if weights.get("group_size") != NVFP4_BLOCK:
+            _refuse(f"has FP4 groups of {weights.get('group_size')}, as MXFP4 does")
+        return "nvfp4"
     if not activations or activations.get("num_bits", 8) > 8:
         _refuse(f"is weight-only {kind}{bits}")
     if bits != 8 or (group.get("format") or packing) == "pack-quantized":
@@ -97,24 +124,21 @@ def _group_format(group: Settings, packing: str | None) -> str:
         return "fp8_block"
     if strategy not in ("tensor", "channel"):
         _refuse(f"scales its weights by {strategy} {weights.get('block_structure') or ''}".strip())
-    if kind == "float":
-        return "fp8"
-    if not activations.get("symmetric", True):
-        _refuse("has asymmetric int8 activations")
-    if not activations.get("dynamic"):
-        _refuse("has static int8 activation scales")
-    return "w8a8_int8"
+    return "fp8" if kind == "float" else "w8a8_int8"
 
 
 def _undeclared(tensors: Mapping[str, str | None]) -> Stored:
     """Some converters leave config.json silent: DeepSeek-R1-Channel-INT8's does."""
     suffixes = {name.rpartition(".")[2] for name in tensors}
     dtypes = {dtype for name, dtype in tensors.items() if name.endswith(".weight")}
+    packed = suffixes & {"qweight", "weight_packed"} or "U8" in dtypes
+    if not packed and dtypes <= {"F32", "F16", "BF16"}:
+        return Stored()  # a stray scale is for the loader to name
     if suffixes & {"weight_scale_2", "weight_global_scale"}:
-        _refuse("is NVFP4")
-    if suffixes & {"qweight", "weight_packed"} or "U8" in dtypes:
+        name, scale = "nvfp4", "_scale"
+    elif packed:
         _refuse("has packed weights")
-    if "weight_scale_inv" in suffixes:
+    elif "weight_scale_inv" in suffixes:
         name, scale = "fp8_block", "_scale_inv"
     elif "weight_scale" in suffixes:
         name, scale = "fp8" if "F8_E4M3" in dtypes else "w8a8_int8", "_scale"
@@ -122,11 +146,10 @@ def _undeclared(tensors: Mapping[str, str | None]) -> Stored:
         if dtypes & {"I8", "F8_E4M3", "F8_E5M2"}:
             _refuse("has 8-bit weights", "it lacks their weight_scale tensors")
         return Stored()
-    if "I8" in dtypes and suffixes & {"input_scale", "input_zero_point"}:
-        _refuse("has static int8 activation scales")
     weights = (tensor for tensor in tensors if tensor.endswith(".weight") and "norm" not in tensor)
     plain = (weight for weight in weights if weight + scale not in tensors)
-    return Stored(name, _any_of(re.escape(weight.removesuffix(".weight")) for weight in plain))
+    skip = _any_of(re.escape(weight.removesuffix(".weight")) for weight in plain)
+    return Stored(name, skip, bool(suffixes & {"input_scale", "input_global_scale"}))
 
 
 def _names(settings: Settings, *keys: str) -> list[str]:
@@ -151,6 +174,12 @@ def _any_of(patterns: Iterable[str]) -> tuple[str, ...]:
     return (joined,) if joined else ()
 
 
+MODELOPT_FORMATS = {
+    "FP8": "fp8",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8",
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+}
 READERS: dict[Any, Callable[[Settings], Stored]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,

@@ -40,25 +40,30 @@ class Scaled(Format):
         return Matrix(codes, dtype, self.encoding, scales, scale_rows)
 
     def write(self, target: Matrix, row: int, stored: Stored) -> None:
-        assert target.scales is not None
-        rows, inputs = stored.values.shape
-        columns = self.column_block if self.column_block > 1 else inputs
-        scales = None
-        if stored.values.dtype == target.values.dtype:
-            scales = stored.scales_every(target.scale_rows, columns)
-        if scales is None:
-            stored = self._quantize(stored.decoded(target.values.device), columns)
-            scales = stored.scales_every(target.scale_rows, columns)
-            assert scales is not None
-        upload(target.values[row : row + rows], stored.values)
-        upload(target.scales.narrow(0, row // target.scale_rows, len(scales)), scales)
+        columns = self.column_block if self.column_block > 1 else len(stored.columns)
+        if stored.values.dtype == target.values.dtype and _copy(target, row, stored, columns):
+            return
+        for rows, values in stored.decoded_pieces(target.values.device, row):
+            _copy(target, rows.start, self._quantize(values, columns), columns)
 
     def _quantize(self, values: torch.Tensor, columns: int) -> Stored:
         rows, inputs = values.shape
-        padded = F.pad(values, (0, -inputs % columns, 0, -rows % self.row_block))
+        padding = (0, -inputs % columns, 0, -rows % self.row_block)
+        padded = F.pad(values, padding) if any(padding) else values.contiguous()
         blocks = padded.view(-1, self.row_block, padded.shape[1] // columns, columns)
         amax = blocks.abs().amax((1, 3), keepdim=True).clamp_min(SMALLEST_AMAX)
         scales = amax / CODE_LIMITS[self.encoding]
-        codes = to_codes(blocks / scales, self.encoding).view(padded.shape)[:rows, :inputs]
+        codes = to_codes(blocks.div_(scales), self.encoding).view(padded.shape)[:rows, :inputs]
         block = (self.row_block, columns)
         return Stored(codes, range(rows), range(inputs), scales[:, 0, :, 0], block)
+
+
+def _copy(target: Matrix, row: int, stored: Stored, columns: int) -> bool:
+    """Keep the codes as they are, if each of the target's blocks lies within a stored one."""
+    scales = stored.scales_every(target.scale_rows, columns)
+    if scales is None:
+        return False
+    assert target.scales is not None
+    upload(target.values[row : row + len(stored.rows)], stored.values)
+    upload(target.scales.narrow(0, row // target.scale_rows, len(scales)), scales)
+    return True

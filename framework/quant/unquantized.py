@@ -20,5 +20,8 @@ class Unquantized(Format):
         return Matrix(torch.empty(shape, dtype=dtype, device=device), dtype)
 
     def write(self, target: Matrix, row: int, stored: Stored) -> None:
-        values = stored.values if stored.scales is None else stored.decoded(target.values.device)
-        upload(target.values[row : row + len(stored.rows)], values)
+        if stored.scales is None:
+            upload(target.values[row : row + len(stored.rows)], stored.values)
+            return
+        for rows, values in stored.decoded_pieces(target.values.device, row):
+            target.values[rows] = values

@@ -37,7 +37,10 @@ def open_source(plan: Plan, architecture: Architecture, device: torch.device) ->
     if checkpoint.random_weights:
         return RandomSource(plan.seed, device)
     tensors = map_shards(fetch_weights(checkpoint.path, checkpoint.revision))
-    return CheckpointSource(architecture, tensors, plan.quantization.stored == "fp8_block")
+    source = CheckpointSource(architecture, tensors, plan.quantization.stored == "fp8_block")
+    if plan.cache.fp8:
+        source.check_fp8_cache()
+    return source
 
 
 def load(parts: Sequence[Loadable], source: Source, device: torch.device, quiet: bool) -> None:

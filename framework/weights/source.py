@@ -1,14 +1,17 @@
 """What a layer reads its weights from."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from framework.architecture import Projection
+from kernels.nvfp4.codes import unpack
+from kernels.operands import GROUP
 
 STAGING_BYTES = 8 << 20
+PIECE_VALUES = 1 << 22  # converted at a time, which bounds the float32 copies
 
 
 def upload(target: Tensor, source: Tensor) -> Tensor:
@@ -23,8 +26,7 @@ def upload(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """Some rows and columns of a matrix, in the checkpoint's format and not yet read."""
 
     values: Tensor
@@ -32,6 +34,15 @@ class Stored:
     columns: range
     scales: Tensor | None = None  # of the whole matrix, one for each block
     block: tuple[int, int] = (1, 1)  # the rows and columns that a scale covers
+    gain: float = 1.0  # NVFP4's scale for the whole matrix
+    name: str = ""
+    input_scale: float | None = None  # if calibrated: input = (code - zero point) * scale
+    input_zero_point: float = 0.0
+
+    @property
+    def packed(self) -> bool:
+        """Two NVFP4 codes a byte. `values` has every byte that holds one of our columns."""
+        return self.values.dtype == torch.uint8
 
     def scales_every(self, rows: int, columns: int) -> Tensor | None:
         """Scales for blocks of this size, or None unless each lies within one stored block."""
@@ -39,27 +50,43 @@ class Stored:
             return None
         grid = self.scales
         for axis, (span, step) in enumerate(((self.rows, rows), (self.columns, columns))):
-            size = self.block[axis]
-            if size == step and span.start % step == 0:
-                grid = grid.narrow(axis, span.start // size, -(-len(span) // size))
-                continue
-            firsts = torch.arange(span.start, span.stop, step, device=grid.device)
-            if (firsts // size != ((firsts + step).clamp_max(span.stop) - 1) // size).any():
+            size, count = self.block[axis], -(-len(span) // step)
+            first, last = span.start // size, (span.stop - 1) // size
+            if first == last or (size == step and span.start % step == 0):
+                if grid.shape[axis] != last + 1 - first:
+                    grid = grid.narrow(axis, first, last + 1 - first)
+                if count > last + 1 - first:
+                    grid = grid.expand((count, -1) if axis == 0 else (-1, count))
+            elif size % step == 0 and span.start % step == 0:
+                firsts = torch.arange(span.start, span.stop, step, device=grid.device)
+                grid = grid.index_select(axis, firsts // size)
+            else:
                 return None
-            grid = grid.index_select(axis, firsts // size)
         return grid
 
-    def decoded(self, device: torch.device) -> Tensor:
-        """The values that these codes stand for, in float32."""
-        values = upload(torch.empty_like(self.values, device=device), self.values).float()
+    def decoded_pieces(self, device: torch.device, row: int) -> Iterator[tuple[slice, Tensor]]:
+        """The values that the codes stand for, in float32, with their rows counted from `row`."""
+        height = max(1, PIECE_VALUES // len(self.columns) // GROUP) * GROUP
+        for first in range(0, len(self.rows), height):
+            rows = self.rows[first : first + height]
+            place = slice(row + first, row + first + len(rows))
+            yield place, self._decode(self.values[first : first + height], rows, device)
+
+    def _decode(self, codes: Tensor, rows: range, device: torch.device) -> Tensor:
+        values = upload(torch.empty(codes.shape, dtype=codes.dtype, device=device), codes)
+        if self.packed:
+            values = unpack(values).narrow(1, self.columns.start % 2, len(self.columns))
+        values = values.float()
         if self.scales is None:
             return values
-        rows, columns = (
-            torch.arange(span.start, span.stop, device=device) // size
-            for span, size in zip((self.rows, self.columns), self.block, strict=True)
-        )
-        scales = self.scales.to(device).float()[rows]
-        return values * (scales if scales.shape[1] == 1 else scales[:, columns])
+        scales = self.scales[rows.start // self.block[0] : -(-rows.stop // self.block[0])]
+        scales = scales.to(device).float() * self.gain
+        starts = (rows.start % self.block[0], self.columns.start)
+        for axis, (start, size) in enumerate(zip(starts, self.block, strict=True)):
+            if size > 1 and scales.shape[axis] > 1:
+                places = torch.arange(start, start + values.shape[axis], device=device)
+                scales = scales.index_select(axis, places // size)
+        return values.mul_(scales)
 
 
 class Source(Protocol):

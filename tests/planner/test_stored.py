@@ -7,6 +7,7 @@ from framework.errors import ConfigError
 from framework.planner.stored import recognize
 
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 Q = "model.layers.0.self_attn.q_proj"
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -32,6 +33,8 @@ def stored(settings):
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        (compressed(NVFP4, None), "nvfp4"),
         (compressed(), "w8a8_int8"),
         (compressed({"type": "float"}, {"dynamic": False}), "fp8"),
         (
@@ -51,11 +54,11 @@ def test_declared_formats(settings, expected):
     [
         ({"quant_method": "awq"}, "quant_method=awq"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        (compressed({"type": "float", "num_bits": 4}), "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
+        (compressed(NVFP4 | {"group_size": 32}), "MXFP4"),
         (compressed(activations=None), "weight-only int8"),
-        (compressed(activations={"dynamic": False}), "static"),
-        (compressed(activations={"symmetric": False}), "asymmetric int8 activations"),
+        (compressed({"symmetric": False}), "asymmetric weights"),
         (compressed({"strategy": "group"}), "by group"),
         (compressed(ignore=["re:("]), "malformed"),
         ("fp8", "malformed"),
@@ -107,5 +110,6 @@ def test_undeclared_int8_is_found_in_the_tensors(assessed, refused, folder):
     tensors = {f"{Q}.weight": "int8", f"{Q}.weight_scale": "float32", f"{DOWN}.weight": "float16"}
     quantization = assessed(folder(tensors)).plan.quantization
     assert (quantization.name, quantization.skip) == ("w8a8_int8", (re.escape(DOWN),))
-    assert "static" in str(refused(folder(tensors | {f"{Q}.input_scale": "float32"})))
+    static = assessed(folder(tensors | {f"{Q}.input_scale": "float32"})).plan
+    assert "static" in static.reasons["quant"] and static.quantization.target != quantization.target
     assert "weight_scale" in str(refused(folder({f"{Q}.weight": "int8"})))

@@ -1,0 +1,58 @@
+"""NVFP4 weights and activations, laid out for Blackwell's tensor cores."""
+
+import math
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from framework.errors import CheckpointError
+from framework.quant.format import Format
+from framework.weights.source import Stored, upload
+from kernels.nvfp4.codes import BLOCK, write_swizzled
+from kernels.operands import Matrix
+
+
+class Nvfp4Blackwell(Format):
+    column_block = 4 * BLOCK
+
+    def allocate(
+        self,
+        experts: tuple[int, ...],
+        parts: list[range],
+        inputs: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Matrix:
+        rows = sum(map(len, parts))
+        codes = torch.empty(*experts, rows, inputs // 2, dtype=torch.uint8, device=device)
+        grid = (*experts, rows + -rows % 128, inputs // BLOCK)
+        scales = torch.zeros(grid, dtype=torch.float8_e4m3fn, device=device)
+        extras = tuple(torch.ones(experts, dtype=torch.float32, device=device) for _ in range(3))
+        return Matrix(codes, dtype, scales=scales, extras=extras)
+
+    def write(self, target: Matrix, row: int, stored: Stored) -> None:
+        scales, advice = stored.scales_every(1, BLOCK), "use quant.scheme=w4a16"
+        if not stored.packed or scales is None or stored.input_scale is None:
+            raise CheckpointError(f"{stored.name} is not NVFP4 with an input scale; {advice}")
+        inverse, alpha, gain = target.extras
+        input_scale = stored.input_scale
+        if row > 0:  # one product has one gain, and one range for its input
+            input_scale = max(input_scale, 1 / inverse.item())
+            if not math.isclose(gain.item(), stored.gain, rel_tol=1e-6):
+                raise CheckpointError(
+                    f"{stored.name} has another global scale than the projection that it runs "
+                    f"with; {advice}"
+                )
+        assert target.scales is not None
+        upload(target.values[row : row + len(stored.rows)], stored.values)
+        write_swizzled(target.scales, row, scales)
+        inverse.fill_(1 / input_scale)
+        alpha.fill_(input_scale * stored.gain)
+        gain.fill_(stored.gain)
+
+    def products(self, usual: ModuleType) -> ModuleType:
+        return import_module("kernels.nvfp4.blackwell")
+
+    def experts(self, usual: ModuleType) -> ModuleType:
+        return import_module("kernels.nvfp4.blackwell")

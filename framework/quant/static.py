@@ -1,0 +1,95 @@
+"""int8 whose dense layers quantise their input as the checkpoint was calibrated to."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.errors import CheckpointError
+from framework.quant.channel import Int8
+from framework.quant.format import twin
+from framework.weights.source import Stored
+from kernels.operands import Activations, Matrix
+
+
+class StaticInt8(Int8):
+    """A dense matrix takes plain input. Its `extras` are the input's [scale, zero point], and an
+    offset for each row: the bias, less the zero point's share of the product.
+
+    Experts share one encoding of their input, so they keep a scale a token.
+    """
+
+    def allocate(
+        self,
+        experts: tuple[int, ...],
+        parts: list[range],
+        inputs: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Matrix:
+        matrix = super().allocate(experts, parts, inputs, dtype, device)
+        if experts:
+            return matrix
+        sizes = (2, len(matrix.values))
+        extras = tuple(torch.empty(size, dtype=torch.float32, device=device) for size in sizes)
+        return matrix._replace(encoding="plain", extras=extras)
+
+    def write(self, target: Matrix, row: int, stored: Stored) -> None:
+        super().write(target, row, stored)
+        if not target.extras:
+            return
+        if stored.input_scale is None:
+            raise CheckpointError(
+                f"the checkpoint lacks {stored.name}.input_scale; use quant.scheme=dynamic"
+            )
+        calibration = (float(stored.input_scale), float(stored.input_zero_point))
+        if row > 0:
+            calibration = _union(calibration, tuple(target.extras[0].tolist()))
+        target.extras[0].copy_(torch.tensor(calibration))
+
+    def finish(self, target: Matrix, bias: Tensor | None) -> None:
+        assert target.scales is not None
+        (scale, zero_point), offsets = target.extras
+        sums = [rows.sum(1, dtype=torch.int32) for rows in target.values.split(256)]
+        offsets.copy_(torch.cat(sums) * target.scales[:, 0] * (-scale * zero_point))
+        if bias is not None:
+            offsets += bias
+
+    def products(self, usual: ModuleType) -> Any:
+        return _Products(usual, twin(usual, "kernels.static_int8"))
+
+
+def _union(*calibrations: tuple[float, ...]) -> tuple[float, float]:
+    """Projections that run as one product share a range that covers each one's."""
+    if len({zero_point for _, zero_point in calibrations}) == 1:
+        return max(scale for scale, _ in calibrations), calibrations[0][1]
+    low = min((-128 - zero_point) * scale for scale, zero_point in calibrations)
+    high = max((127 - zero_point) * scale for scale, zero_point in calibrations)
+    scale = (high - low) / 255
+    return scale, round(-128 - low / scale)
+
+
+class _Products:
+    """The usual int8 products after our own encoding. The offsets hold the bias already."""
+
+    def __init__(self, usual: ModuleType, encoding: ModuleType) -> None:
+        self._usual, self._encoding = usual, encoding
+
+    def _operands(self, x: Activations, weight: Matrix) -> tuple[Activations, Matrix, Tensor]:
+        calibration, offsets = weight.extras
+        encoded = self._encoding.encode(x.operand("plain"), calibration)
+        return encoded, weight._replace(encoding="int8"), offsets
+
+    def linear(self, x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return self._usual.linear(*self._operands(x, weight))
+
+    def gated_linear(
+        self, x: Activations, weight: Matrix, bias: Tensor | None, activation: str
+    ) -> Tensor:
+        return self._usual.gated_linear(*self._operands(x, weight), activation)
+
+    def linear_terms(
+        self, x: Activations, weight: Matrix, bias: Tensor | None = None, *, precise: bool = False
+    ) -> Tensor:
+        return self._usual.linear_terms(*self._operands(x, weight), precise=precise)

@@ -1,0 +1,1 @@
+"""Quantising activations to int8 with a calibrated scale and zero point."""

@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+from kernels.encoding import reference
+from tests.kernels.conftest import device, dtype  # noqa: F401 (fixtures)
+from tests.quant.libraries import SCHEMES, by_compressed_tensors, by_modelopt
+
+
+@pytest.fixture(scope="session")
+def published(checkpoints, tmp_path_factory):
+    """published("llama", "nvfp4") is a `Pair`, written once. Other names are ModelOpt's recipes."""
+
+    @functools.cache
+    def pair(family, scheme):
+        write = by_compressed_tensors if scheme in SCHEMES else by_modelopt
+        return write(checkpoints(family), tmp_path_factory.mktemp(scheme), scheme)
+
+    return pair
+
+
+@pytest.fixture
+def exact_activations(monkeypatch):
+    """Activations are scaled but not rounded, so that 8-bit weights can be checked exactly."""
+    monkeypatch.setattr(reference, "to_codes", lambda scaled, encoding: scaled)

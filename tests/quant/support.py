@@ -1,0 +1,75 @@
+"""Editing checkpoints, and looking into a loaded model."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from framework.protocol import LogprobsRequest
+from kernels.operands import Matrix
+from tests.support.engine import (
+    LocalEngine,
+    plan_for,
+    random_prompts,
+    reference_logprobs,
+    reference_model,
+)
+
+PROMPT = random_prompts(60, seed=7)[0]
+
+
+@contextmanager
+def edited(source, target, **config_changes):
+    """Copy a checkpoint, with whatever the block does to its dict of tensors."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | config_changes))
+    tensors = load_file(source / "model.safetensors")
+    yield tensors
+    save_file(tensors, target / "model.safetensors", {"format": "pt"})
+
+
+def logprobs(engine, prompt=PROMPT):
+    """Of each of the prompt's tokens but the first."""
+    wish = LogprobsRequest(prompt_from=1)
+    [result] = engine.run({"prompt": prompt, "max_tokens": 1, "logprobs": wish})
+    entries = [entry for output in result.outputs for entry in output.prompt_logprobs or ()]
+    assert len(entries) == len(prompt) - 1
+    return torch.tensor([entry.logprob for entry in entries])
+
+
+def loaded_tensors(holder, seen=None):
+    """Every tensor that a model's layers hold, found without asking them for their size."""
+    seen = {} if seen is None else seen
+    if id(holder) in seen:
+        return
+    seen[id(holder)] = holder
+    if hasattr(holder, "__tensor_flatten__"):
+        inner = [getattr(holder, name) for name in holder.__tensor_flatten__()[0]]
+    elif isinstance(holder, torch.Tensor):
+        yield from () if holder.is_meta else (holder,)
+        return
+    elif isinstance(holder, Matrix | list | tuple):
+        inner = holder
+    elif type(holder).__module__.startswith("framework.layers"):
+        inner = getattr(holder, "__dict__", {}).values()
+    else:
+        return
+    for each in inner:
+        yield from loaded_tensors(each, seen)
+
+
+def expected_logprobs(model, prompt=PROMPT):
+    return reference_logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]]
+
+
+def assert_runs_as(engine, folder):
+    """Logprobs are those of transformers on the unquantised checkpoint in `folder`."""
+    expected = expected_logprobs(reference_model(folder))
+    torch.testing.assert_close(logprobs(engine), expected, atol=1e-3, rtol=0)
+
+
+def start(path, *overrides):
+    return LocalEngine(plan_for(path, *overrides))
