@@ -132,7 +132,8 @@ def _windows(plan: Plan, documents: list[str], size: int, limit: int) -> list[li
         raise ConfigError(f"model.path={plan.checkpoint.path} has no tokenizer.json to read text")
     tokenizer = Tokenizer(folder)
     start = tokenizer.encode("", True)[:1]
-    windows, step = [], size - len(start)
+    step = size - len(start)
+    windows: list[list[int]] = []
     for document in documents:
         tokens = tokenizer.encode(document, False)
         for first in range(0, len(tokens), step):

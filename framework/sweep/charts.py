@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from framework.sweep.records import Ranking, Trial
 from framework.sweep.table import COLUMNS
 
-WIDTH, HEIGHT = 540, 330
-LEFT, RIGHT, TOP, BOTTOM = 72, WIDTH - 20, 16, HEIGHT - 48
+WIDTH, HEIGHT = 440, 290
+LEFT, RIGHT, TOP, BOTTOM = 76, WIDTH - 24, 16, HEIGHT - 48
 TICKS = 5
 HEADROOM = 1.08  # so that no point sits on the edge
 

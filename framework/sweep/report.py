@@ -36,11 +36,12 @@ def as_html(sweep: Sweep, folder: Path) -> bytes:
 
 
 def _columns(ranking: Ranking) -> list[Column]:
-    """Without those that would say the same in every row."""
-    dull = {"gpus", "within_slo"}
-    return [
-        column
-        for column in filled(ranking, SHOWN)
-        if column.name not in dull
-        or any(column.value(trial) not in (None, 1) for trial in ranking.trials)
-    ]
+    """Without those that would say nothing new."""
+    dull = {name for name in ("gpus", "within_slo") if _values(name, ranking) <= {1}}
+    if len(dull) == 2:  # all output is then goodput
+        dull.add("output_tok_s")
+    return [column for column in filled(ranking, SHOWN) if column.name not in dull]
+
+
+def _values(name: str, ranking: Ranking) -> set[float | None]:
+    return {COLUMNS[name].value(trial) for trial in ranking.trials} - {None}

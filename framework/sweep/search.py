@@ -62,7 +62,7 @@ def _check(space: Space) -> None:
     if "hydra/sweeper=optuna" not in space.sweeper:
         raise ConfigError(f"{space.sweeper[0]}: the one sweeper is hydra/sweeper=optuna")
     if find_spec("optuna") is None:
-        raise ConfigError("hydra/sweeper=optuna needs `pip install hydra-optuna-sweeper`")
+        raise ConfigError("hydra/sweeper=optuna needs the package hydra-optuna-sweeper")
     for each in read_assignments(space.sweeper):
         if each.key.startswith(tuple(f"hydra.sweeper.{name}" for name in SET_BY_US)):
             raise ConfigError(f"{each.key} is set by the sweep; give the values to try as key=a,b")

@@ -100,7 +100,7 @@ class Space:
         text = re.sub(
             r"""((?:api|admin)_key\s*:\s*)("[^"]*"|'[^']*'|[^,}]+)""", r"\1<hidden>", text
         )
-        return re.sub(r"(task\.url=)\S*[@?]\S*", r"\1<hidden>", text)
+        return re.sub(r"((?:\.url|\.storage)=).*[@?].*", r"\1<hidden>", text)
 
 
 def _is_swept(assignment: Assignment) -> bool:

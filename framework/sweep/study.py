@@ -35,7 +35,7 @@ def run_study(space: Space, task: str) -> int:
     study = Study(space, task)
     search = Search(space, task, study.folder) if space.sweeper else None
     with claim(study.folder):
-        logger.info("Results go to %s", study.folder)
+        logger.info("Results go to %s; the objective is %s", study.folder, OBJECTIVES[task])
         try:
             if search:
                 search.run(study.try_cell)
@@ -123,7 +123,7 @@ class Study:
             logger.info("%s: %s", title, printable(trial.label))
             self._runner.run(entry)
             if trial.runs:
-                logger.info("Its %s: %.5g", OBJECTIVES[self._task], objective(trial.runs[0]))
+                logger.info("%s: objective %.6g", title, objective(trial.runs[0]))
         self._runner.export(entry)
 
     def _rankings(self) -> list[Ranking]:
@@ -151,9 +151,10 @@ class Study:
             measured = any(trial.runs for trial in ranking.trials)
             ranking.notes.append("No trial met the limits." if measured else "No trial ran.")
         elif len(tied) > 1 and ranking.noise:
+            decider = " The most accurate is kept." if tied[0].runs[0].accuracy else ""
             ranking.notes.append(
-                f"{len(tied)} trials tie for first place: they are within the "
-                f"{ranking.noise:.1%} that counts as noise."
+                f"{len(tied)} trials tie for first place, within noise of {ranking.noise:.1%}."
+                + decider
             )
         configs = [self._entries[t.number - 1].config for t in ranking.trials if t.runs]
         if any(config and config.model.weights == "random" for config in configs):

@@ -1,5 +1,6 @@
 """`task=bench`: how fast a deployment is, or any OpenAI-style server."""
 
+import logging
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,6 +9,7 @@ from msgspec import Struct, structs
 
 from framework.config.compose import Composed
 from framework.config.convert import convert
+from framework.config.overrides import read_assignments
 from framework.errors import ConfigError
 from framework.measure.accuracy import SCORING_SERVER, Examiner, Scoring
 from framework.measure.endpoint import Endpoint
@@ -20,6 +22,12 @@ from framework.measure.summary import summary
 from framework.measure.workloads import Workload
 from framework.planner.plan import Plan
 from framework.planner.planning import make_plan
+
+logger = logging.getLogger(__name__)
+
+# The rest describes a deployment, and a running server has its own.
+READ_WITH_URL = {"task", "workload", "slo", "seed", "output", "tp", "pp", "dp", "model.served_name"}
+SLOW_ON_CPU_TOKENS = 50_000
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,6 +64,9 @@ class Benchmark:
                 raise ConfigError("accuracy cannot be measured through task.url; use task=eval")
             self._url, self.plan = _base_url(options.url), None
             self._workload = Workload(config.workload, config.seed, None)
+            for key in (each.key for each in read_assignments(config.origin.overrides)):
+                if not {key, key.partition(".")[0]} & READ_WITH_URL:
+                    logger.warning("%s does not change the server at task.url", key)
             return
         self.plan = plan = make_plan(config)
         vocabulary = plan.checkpoint.architecture().vocabulary
@@ -74,6 +85,13 @@ class Benchmark:
     def _run_own(self, plan: Plan) -> Result:
         config, examiner = self._config, self._examiner
         hardware, gpus = describe_machine(config, plan)
+        workload = config.workload
+        tokens = (workload.requests or 0) * ((workload.prompt_tokens or 0) + workload.output_tokens)
+        if plan.device == "cpu" and tokens > SLOW_ON_CPU_TOKENS:
+            logger.warning(
+                "This workload is sized for a GPU. For a quicker one, lower workload.requests, "
+                "workload.prompt_tokens and workload.output_tokens"
+            )
         others = gpu_bytes_in_use() if plan.device == "cuda" else None
         with serve(config.origin, SCORING_SERVER if examiner else {}) as server:
             result = structs.replace(

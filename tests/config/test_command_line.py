@@ -130,9 +130,10 @@ def test_planning_loads_no_torch_and_writes_nothing(partita, write, tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
-@pytest.mark.slow
 def test_each_job_of_a_sweep_equals_its_lone_run(partita, checkpoints, tmp_path):
-    models, caches = [str(checkpoints(name)) for name in ("llama", "qwen3")], ["radix", "none"]
+    models, caches = ["llama", "qwen3"], ["radix", "none"]
+    for model in models:  # relative paths, which the ranks must find from another folder
+        (tmp_path / model).symlink_to(checkpoints(model))
     common = ["task=generate", "device=cpu", "prompt=Hi", "task.temperature=0", "task.max_tokens=8"]
     axes = [f"model.path={','.join(models)}", f"cache={','.join(caches)}"]
     assert partita("-m", *common, *axes, "output=job.txt", "hydra.job.chdir=true").returncode == 0

@@ -1,6 +1,8 @@
 import pytest
 
 from framework.config.compose import compose
+from framework.config.describe import as_values
+from framework.config.saving import as_recipe
 from framework.errors import ConfigError
 
 RECIPE = """\
@@ -78,3 +80,25 @@ def test_a_users_file_wins_over_ours(write, tmp_path):
     write("model/smollm2.yaml", "path: /models/mirror\nmax_len: 64\n")
     model = compose([], [str(tmp_path)]).model
     assert (model.path, model.max_len, model.preset) == ("/models/mirror", 64, None)
+
+
+@pytest.mark.parametrize(
+    "name", ["1e3", "1.10", "no", "a: b # c", r"\${x} ${y} \\", 'it\'s "模型"']
+)
+def test_a_saved_recipe_composes_to_the_same_deployment(write, name):
+    base = compose(["recipe=qwen3_8b_h100", "quant=fp8", "model.config_overrides.rope_theta=5e5"])
+    values = {
+        "model.served_name": name,
+        "server.allowed_origins": [name],
+        "scheduler.max_running": 7,
+    }
+    config = base.origin.changed(values).compose()
+    assert config.model.served_name == name
+    again = compose([f"recipe={write('saved.yaml', as_recipe(config))}"])
+    assert as_values(again) == as_values(config)
+
+
+def test_a_saved_recipe_holds_no_key_and_no_measurement(monkeypatch):
+    monkeypatch.setenv("PARTITA_ADMIN_KEY", "s3cret")
+    measuring = ["task=bench", "workload=batch", "slo.ttft_ms=9", "output=a", "server.api_key=k"]
+    assert as_recipe(compose([*measuring, "tp=2"])) == "defaults: []\ntp: 2\n"

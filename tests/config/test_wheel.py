@@ -63,6 +63,12 @@ def test_every_option_composes_beside_a_users_own_conf_package(installed, tmp_pa
     assert groups == group_options(Library())
 
 
+def test_every_data_file_is_installed(installed):
+    [packages] = installed.glob("lib/*/site-packages")
+    for name in ("framework/measure/sample.txt", "framework/sweep/report.html"):
+        assert (packages / name).is_file()
+
+
 def test_it_serves_a_relative_path_from_a_read_only_folder(installed, tmp_path, checkpoints):
     shutil.copytree(checkpoints("llama"), tmp_path / "lr=3e-4, run 2")
     tmp_path.chmod(0o555)
