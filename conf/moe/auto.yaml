@@ -1,2 +1,2 @@
 # The first of these that supports the model and the device.
-prefer: [triton, torch]
+prefer: [triton, torch, flashinfer_cutlass]

@@ -1,7 +1,7 @@
 """What each backend supports, declared without importing its library."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from framework.architecture import Architecture, LatentAttention
@@ -9,7 +9,11 @@ from framework.config.schema import Option
 from framework.errors import ConfigError
 from framework.planner.declarations import declared
 from framework.planner.hardware import Hardware
-from framework.planner.plan import Backend, Quantization
+from framework.planner.libraries import FLASHINFER, TRITON_KERNELS, Library
+from framework.planner.plan import UNQUANTIZED, Backend, ParallelPlan, Quantization
+
+NVFP4_W4A4 = "nvfp4 quant.scheme=w4a4"
+HOPPER = 90
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +25,23 @@ class Needs:
     dtype: str
     quantization: Quantization
     page_size: int
+    fp8_cache: bool = False
+    parallel: ParallelPlan = field(default_factory=ParallelPlan)
+
+    @property
+    def expert_formats(self) -> set[str]:
+        """Empty for a dense model, which asks nothing of a MoE backend."""
+        quantization, name = self.quantization, self.quantization.name
+        if quantization.target.endswith("Nvfp4Blackwell"):
+            name = NVFP4_W4A4
+        experts = (mixture.expert(0) for mixture in self.architecture.mixtures)
+        return {name if quantization.applies_to(each.down) else UNQUANTIZED for each in experts}
 
 
 class Support:
     implementation: ClassVar[str]  # dotted name, imported by the ranks alone
     capturable: ClassVar[bool] = True  # in a CUDA graph
+    library: ClassVar[Library | None] = None  # beyond torch and Triton
 
     @classmethod
     def why_unsupported(cls, needs: Needs) -> str | None:
@@ -51,31 +67,70 @@ class TorchOps(Support):
     implementation = "framework.layers.ops.TorchOps"
 
 
+def _why_wrong_sizes(needs: Needs, allowed: Mapping[str, tuple[int, ...]]) -> str | None:
+    for attention in needs.architecture.attentions:
+        if isinstance(attention, LatentAttention):
+            sizes = {
+                "kv_lora_rank": attention.latent_dim,
+                "qk_nope_head_dim": attention.plain_dim,
+                "qk_rope_head_dim": attention.rope_dim,
+                "v_head_dim": attention.value_dim,
+            }
+        else:
+            sizes = {"head_dim": attention.head_dim}
+        for key, size in sizes.items():
+            if size not in allowed[key]:
+                return f"needs a {key} in {allowed[key]}, and the model's is {size}"
+    return None
+
+
+def _why_wrong_dtype(needs: Needs) -> str | None:
+    return None if needs.dtype == "bfloat16" else f"needs dtype=bfloat16, not {needs.dtype}"
+
+
+def _why_not_hopper(needs: Needs) -> str | None:
+    gpu = needs.hardware.gpu
+    if gpu and gpu.sm != HOPPER:
+        return f"needs sm_{HOPPER}, and the {gpu.name} is sm_{gpu.sm}"
+    return None
+
+
 class TritonAttention(Triton):
     implementation = "kernels.attention.paged"
     HEAD_SIZES = (16, 32, 64, 128, 256)
-    LATENT_SIZES = (*HEAD_SIZES, 512)
+    SIZES = {
+        **dict.fromkeys(
+            ("head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), HEAD_SIZES
+        ),
+        "kv_lora_rank": (*HEAD_SIZES, 512),
+    }
 
     @classmethod
     def why_unsupported(cls, needs: Needs) -> str | None:
-        return super().why_unsupported(needs) or next(cls._wrong_sizes(needs.architecture), None)
+        return super().why_unsupported(needs) or _why_wrong_sizes(needs, cls.SIZES)
+
+
+class FlashInferAttention(Triton):
+    implementation = "kernels.attention.flashinfer"
+    library = FLASHINFER
+    SIZES = {
+        "head_dim": (64, 128, 256),
+        "kv_lora_rank": (512,),
+        "qk_nope_head_dim": (128,),
+        "qk_rope_head_dim": (64,),
+        "v_head_dim": (128,),
+    }
 
     @classmethod
-    def _wrong_sizes(cls, architecture: Architecture) -> Iterator[str]:
-        for attention in architecture.attentions:
-            if isinstance(attention, LatentAttention):
-                sizes = {
-                    "kv_lora_rank": attention.latent_dim,
-                    "qk_nope_head_dim": attention.plain_dim,
-                    "qk_rope_head_dim": attention.rope_dim,
-                    "v_head_dim": attention.value_dim,
-                }
-            else:
-                sizes = {"head_dim": attention.head_dim}
-            for key, size in sizes.items():
-                allowed = cls.LATENT_SIZES if key == "kv_lora_rank" else cls.HEAD_SIZES
-                if size not in allowed:
-                    yield f"needs a {key} in {allowed}, and the model's is {size}"
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        latent = isinstance(needs.architecture.attentions[0], LatentAttention)
+        return (
+            super().why_unsupported(needs)
+            or _why_wrong_dtype(needs)
+            or _why_wrong_sizes(needs, cls.SIZES)
+            or (_why_not_hopper(needs) if latent else None)
+            or ("cannot read an FP8 cache; use cache.dtype=auto" if needs.fp8_cache else None)
+        )
 
 
 class TorchAttention(Support):
@@ -83,17 +138,82 @@ class TorchAttention(Support):
     capturable = False
 
 
+def _why_wrong_format(
+    needs: Needs, *, only: Collection[str] = (), never: Collection[str] = ()
+) -> str | None:
+    for name in sorted(needs.expert_formats):
+        if name in never or (only and name not in only):
+            others = f"; it runs quant={' or '.join(only)}" if only else ""
+            return f"cannot run experts in quant={name}{others}"
+    return None
+
+
 class TritonMoe(Triton):
     implementation = "kernels.moe.fused"
+
+    @classmethod
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        never = ("torchao", NVFP4_W4A4)
+        return super().why_unsupported(needs) or _why_wrong_format(needs, never=never)
+
+
+class TritonKernelsMoe(Triton):
+    implementation = "kernels.moe.ogs"
+    library = TRITON_KERNELS
+
+    @classmethod
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        if (why := super().why_unsupported(needs)) or not needs.expert_formats:
+            return why
+        return _why_wrong_format(needs, only=[UNQUANTIZED]) or _why_wrong_dtype(needs)
+
+
+class CutlassMoe(Triton):
+    implementation = "kernels.moe.cutlass.experts"
+    library = FLASHINFER
+    MULTIPLES = {UNQUANTIZED: 8, "fp8_block": 128}  # of the hidden size and the experts' width
+
+    @classmethod
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        # The W4A4 format checks the GPU and the shapes, and makes the call to FlashInfer.
+        if (why := super().why_unsupported(needs)) or needs.expert_formats <= {NVFP4_W4A4}:
+            return why
+        return (
+            _why_wrong_format(needs, only=cls.MULTIPLES)
+            or _why_not_hopper(needs)
+            or _why_wrong_dtype(needs)
+            or cls._why_misaligned(needs)
+        )
+
+    @classmethod
+    def _why_misaligned(cls, needs: Needs) -> str | None:
+        unit = max(cls.MULTIPLES[name] for name in needs.expert_formats)
+        ranks = 1 if needs.parallel.whole_experts else needs.parallel.tp
+        for mixture in needs.architecture.mixtures:
+            if mixture.hidden % unit or mixture.width % (unit * ranks):
+                return (
+                    f"needs experts in multiples of {unit} each way, and a rank's are "
+                    f"{mixture.hidden} by {mixture.width // ranks}"
+                )
+        return None
 
 
 class TorchMoe(Support):
     implementation = "kernels.moe.reference"
     capturable = False
 
+    @classmethod
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        return _why_wrong_format(needs, never=[NVFP4_W4A4])
+
 
 class TritonSampler(Triton):
     implementation = "kernels.sampling.fused"
+
+
+class FlashInferSampler(Triton):
+    implementation = "kernels.sampling.flashinfer"
+    library = FLASHINFER
 
 
 class TorchSampler(Support):
@@ -114,7 +234,9 @@ def choose_backend(group: str, option: Option, known: Mapping[str, Option], need
     refusals = []
     for candidate in [known[name] for name in option.prefer] or [option]:
         support: type[Support] = declared(group, candidate)
-        if why := support.why_unsupported(needs):
+        if why := support.why_unsupported(needs) or (
+            support.library and support.library.why_unusable()
+        ):
             refusals.append(f"{group}={candidate.name} {why}")
             continue
         reason = "; ".join(refusals) or ("the first choice" if option.prefer else "as configured")

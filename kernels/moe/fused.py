@@ -175,8 +175,9 @@ def run_experts(
     has_gaps: bool = False,
 ) -> Tensor:
     grouping = group_pairs(ids, len(gate_up.values))
-    up_tiles = expert_tiles(*ids.shape, gate_up, gated=True)
+    tokens, choices = ids.shape
+    up_tiles = expert_tiles(tokens, choices, gate_up, gated=True)
     inner = encode(expert_product(x, gate_up, grouping, up_tiles, activation), down.encoding)
-    down_tiles = expert_tiles(*ids.shape, down, gated=False)
+    down_tiles = expert_tiles(tokens, choices, down, gated=False)
     out = expert_product(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
     return out.unflatten(0, ids.shape)

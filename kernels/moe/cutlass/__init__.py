@@ -1,0 +1,1 @@
+"""Experts on the CUTLASS kernels behind FlashInfer's `cutlass_fused_moe`."""

@@ -1,0 +1,119 @@
+"""The start-up check passes sound kernels, names broken ones, and runs once."""
+
+import json
+import pkgutil
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from framework.errors import PartitaError
+from framework.factory.executor import build_runner
+from framework.parallel.group import Group
+from framework.planner.plan import Backend
+from framework.runner import kernel_check
+from framework.weights.loader import load, open_source
+from kernels.moe import reference as moe
+from kernels.sampling import reference as sampling
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import LocalEngine, plan_for
+
+SMALL = ("scheduler.max_batch_tokens=12", "scheduler.max_running=3")
+TRITON = {
+    "ops": Backend("triton", "framework.layers.ops.TritonOps"),
+    "attention": Backend("triton", "kernels.attention.paged"),
+    "moe": Backend("triton", "kernels.moe.fused"),
+    "sampler": Backend("triton", "kernels.sampling.fused"),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def loaded(plan):
+    cpu = torch.device("cpu")
+    runner = build_runner(plan, cpu, Group(), padded=True)
+    load(runner.model.parts, open_source(plan, runner.model.architecture, cpu), cpu, quiet=True)
+    return runner, plan
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint("qwen3_moe", tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def one_layer(folder, tmp_path):
+    return lambda *more: plan_for(folder, *SMALL, f"cache_dir={tmp_path}", *more)
+
+
+def test_sound_kernels_pass_and_are_checked_once(interpreter, one_layer, tmp_path, monkeypatch):
+    runner, plan = loaded(replace(one_layer("quant=w8a8_int8"), **TRITON))
+    kernel_check.check_kernels(runner, plan)
+    (record,) = tmp_path.glob("checks/*.json")
+    checked = {name.rsplit(".", 1)[1] for name in json.loads(record.read_text())["errors"]}
+    assert checked >= {"attend", "run_experts", "route", "add_norm", "linear", "draw"}
+
+    compared = []
+    monkeypatch.setattr(
+        kernel_check, "compare_kernels", lambda *_: compared.append(1) or kernel_check.Witness()
+    )
+    kernel_check.check_kernels(runner, plan)
+    assert not compared
+    monkeypatch.setattr(torch, "__version__", "0.0")
+    kernel_check.check_kernels(runner, plan)
+    assert compared
+
+
+def one_wrong_row(out):
+    out[1] = -out[1]
+    return out
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "reference", "spoil"),
+    [
+        ("moe", "run_experts", moe.run_experts, one_wrong_row),
+        ("moe", "run_experts", moe.run_experts, lambda out: out * torch.nan),
+        ("sampler", "draw", sampling.draw, lambda tokens: tokens + 1),
+        ("sampler", "find_cutoffs", sampling.find_cutoffs, lambda cutoffs: cutoffs - 9),
+    ],
+)
+def test_a_broken_kernel_stops_start_up(
+    interpreter, one_layer, tmp_path, monkeypatch, group, name, reference, spoil
+):
+    module = pkgutil.resolve_name(TRITON[group].target)
+    monkeypatch.setattr(module, name, lambda *args, **options: spoil(reference(*args, **options)))
+    runner, plan = loaded(replace(one_layer(), **{group: TRITON[group]}))
+    with pytest.raises(PartitaError, match=f"disagree.*{name} by"):
+        kernel_check.check_kernels(runner, plan)
+    assert not list(tmp_path.glob("checks/*"))
+
+
+def test_attention_that_forgets_the_cache_is_caught(interpreter, one_layer, monkeypatch):
+    from kernels.attention import paged
+
+    attend = paged.Work.attend
+    monkeypatch.setattr(
+        paged.Work,
+        "attend",
+        lambda *args: attend(*args[:-1], args[-1]._replace(window=4)),
+    )
+    runner, plan = loaded(replace(one_layer(), attention=TRITON["attention"]))
+    with pytest.raises(PartitaError, match="attend by"):
+        kernel_check.check_kernels(runner, plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("deepseek_v3", "quant=fp8_block"), ("gemma2", "cache.dtype=fp8")]
+)
+def test_the_check_compiles_nothing(checkpoints, tmp_path, monkeypatch, family, overrides):
+    import triton
+
+    plan = plan_for(checkpoints(family), "device=cuda", *SMALL, "cuda_graphs=false", overrides)
+    runner, compiled = LocalEngine(plan).runner, []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    witness = kernel_check.compare_kernels(runner, plan)
+    assert witness.errors and not witness.mismatches and not compiled

@@ -1,0 +1,91 @@
+"""The outside MoE backends against the reference, with NaN in padding and choices of no expert."""
+
+import pytest
+import torch
+
+from kernels.check import halves_swapped
+from kernels.encoding.reference import encode
+from kernels.moe import reference
+from kernels.operands import Activations, Matrix
+from kernels.routing.reference import NO_EXPERT
+from tests.support.tensors import TOLERANCES, assert_close, random_matrix
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_gpu")]
+
+BF16, EXPERTS, CHOICES, HIDDEN, WIDTH, PADDING = torch.bfloat16, 10, 3, 512, 384, 2
+MODULES = {"triton_kernels": "kernels.moe.ogs", "flashinfer": "kernels.moe.cutlass.experts"}
+# The product's output is rounded to 16 bits before it is quantised again, which flips some codes.
+ERRORS = {"plain": TOLERANCES[BF16], "fp8_group": 0.03}
+BACKENDS = pytest.mark.parametrize(
+    ("library", "encoding"),
+    [("triton_kernels", "plain"), ("flashinfer", "plain"), ("flashinfer", "fp8_group")],
+)
+
+
+def backend(library):
+    pytest.importorskip(library)
+    return pytest.importorskip(MODULES[library])
+
+
+def inputs(tokens):
+    x, weights = torch.randn(tokens, HIDDEN).to(BF16), 0.2 + torch.rand(tokens, CHOICES)
+    ids = torch.rand(tokens, EXPERTS).topk(CHOICES).indices.int()
+    ids[1::3, 1], ids[4::7] = NO_EXPERT, NO_EXPERT
+    if tokens > PADDING:
+        x[-PADDING:], weights[-PADDING:], ids[-PADDING:] = torch.nan, torch.nan, NO_EXPERT
+    return x, ids, weights
+
+
+class Problem:
+    def __init__(self, library, encoding, activation="silu"):
+        self.module, self.encoding, self.activation = backend(library), encoding, activation
+        self.gate_up = random_matrix(encoding, BF16, [WIDTH] * 2, HIDDEN, (EXPERTS,))
+        self.down = random_matrix(encoding, BF16, [HIDDEN], WIDTH, (EXPERTS,))
+        up_first = getattr(self.module, "UP_FIRST", False)
+        self.first = halves_swapped(self.gate_up) if up_first else self.gate_up
+
+    def run(self, x, ids, weights):
+        rest = (self.first, self.down, self.activation)
+        return self.module.run_experts(Activations(x), ids, weights, *rest, has_gaps=True)
+
+    def check(self, found, x, ids, weights):
+        rest = (self.gate_up, self.down, self.activation)
+        expected = reference.run_experts(encode(x, self.encoding), ids, weights, *rest)
+        live = x.isfinite().all(1)
+        assert_close(found.float().sum(1)[live], expected.sum(1)[live], ERRORS[self.encoding])
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("tokens", "activation"), [(1, "silu"), (9, "gelu"), (80, "gelu_tanh"), (700, "silu")]
+)
+def test_against_the_reference(library, encoding, tokens, activation):
+    problem, arguments = Problem(library, encoding, activation), inputs(tokens)
+    problem.check(problem.run(*arguments), *arguments)
+
+
+@BACKENDS
+def test_a_graph_follows_new_choices(library, encoding):
+    problem, arguments, graph = Problem(library, encoding), inputs(9), torch.cuda.CUDAGraph()
+    problem.run(*arguments)
+    with torch.cuda.graph(graph):
+        found = problem.run(*arguments)
+    for old, new in zip(arguments, inputs(9), strict=True):
+        old.copy_(new)
+    graph.replay()
+    problem.check(found, *arguments)
+
+
+@pytest.mark.parametrize("library", MODULES)
+def test_f25_weights_past_32_bits(library):
+    module, experts, hidden = backend(library), 256, 11008  # the last starts past element 2**31
+    gate_up, down = (
+        Matrix(torch.empty(experts, *shape, dtype=BF16), BF16)
+        for shape in ((2 * WIDTH, hidden), (hidden, WIDTH))
+    )
+    gate_up.values[-1] = (torch.randn(WIDTH, hidden) * hidden**-0.5).repeat(2, 1)  # either order
+    down.values[-1] = torch.randn(hidden, WIDTH) * WIDTH**-0.5
+    ids, x = torch.full((2, 1), experts - 1, dtype=torch.int32), torch.randn(2, hidden).to(BF16)
+    arguments = (Activations(x), ids, torch.ones(2, 1), gate_up, down, "silu")
+    found, expected = module.run_experts(*arguments), reference.run_experts(*arguments)
+    assert_close(found.float().sum(1), expected.sum(1), TOLERANCES[BF16])
