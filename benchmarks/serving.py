@@ -3,7 +3,7 @@
     python benchmarks/serving.py TOOLS CONFIGS [--models 8b,0.6b] [--restart] [override ...]
 
 TOOLS holds the yardstick (loadgen.py and make_checkpoint.py), and CONFIGS the published
-config.json files. Each checkpoint is written to --scratch, served with default settings, and removed.
+config.json files. Each checkpoint is written to --scratch, served as by default, and removed.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/step_profile.py [--steps single,batch] model=qwen3_8b [override ...]
 
 Weights are random. Steps run through the real scheduler and runner, with graphs and overlap.
-Kernels overlap their neighbours' ends, so each is charged the time from the last one's end to its own.
+Kernels overlap, so each is charged the time from the end of the one before to its own.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def roofline_seconds(runner, scene: Scene) -> float:
 
 
 def kernel_times(profile: torch.profiler.profile) -> Counter:
-    """Microseconds by kernel, in the order of a layer; each is named after the one before it too."""
+    """Microseconds by kernel, in the order of a layer; a name includes the kernel before."""
     events = profile.profiler.kineto_results.events()
     spans = sorted(
         (e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type().name == "CUDA"

@@ -17,7 +17,9 @@ defaults:
 device: auto             # auto: the GPU if there is one
 dtype: auto              # auto: float32 on the CPU, the checkpoint's 16-bit type on a GPU
 tp: 1                    # ranks that split each layer, one GPU each
-memory_fraction: 0.92    # of the whole GPU (or RAM), for weights, KV pool and workspace
+pp: 1                    # pipeline stages, of tp ranks each
+dp: 1                    # replicas behind one port, of pp * tp ranks each
+memory_fraction: 0.95    # of the whole GPU (or RAM), for weights, KV pool and workspace
 cuda_graphs: true        # replay steps as CUDA graphs where the backends allow it
 seed: 0                  # for random weights
 cache_dir: ~/.cache/partita  # compiled kernels
@@ -41,6 +43,13 @@ cache:
   dtype: auto            # auto: the model's; fp8 halves the bytes of a 16-bit cache
   page_size: null        # tokens a page, a power of two; null: 16 on the CPU, 64 on a GPU
   pool_tokens: null      # null: what memory_fraction leaves on a GPU, a 16th of RAM on the CPU
+
+parallel:
+  routing: prefix_aware  # how a request finds its replica
+  dispatcher: auto       # how tokens reach whole experts on other ranks
+  redundant_experts: 0   # further copies of the busiest experts, in each layer
+  expert_counts: null    # a file saved from /expert_counts, to place the experts by
+  share_device: false    # let ranks share a GPU; for testing, since it is slow
 
 scheduler:
   max_batch_tokens: null  # tokens in one step; null: 8192 on a GPU, 512 on the CPU

@@ -10,6 +10,15 @@ from msgspec import Struct
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
 Finish = Literal["stop", "length", "abort", "error"]
+Operation = Literal[
+    "flush_cache",
+    "pause",
+    "resume",
+    "start_profile",
+    "stop_profile",
+    "count_experts",
+    "place_experts",
+]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -52,6 +61,7 @@ class Submit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     return_experts: bool = False
     cache_salt: str = ""
     priority: int = 0  # lower runs first
+    replica: int | None = None  # below `Ready.replicas`; None leaves the choice to the router
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -64,8 +74,8 @@ class Control(Struct, frozen=True, tag=True):
     """An operation on the engine itself, answered by a `Reply` with the same id."""
 
     id: int
-    operation: Literal["flush_cache", "pause", "resume", "start_profile", "stop_profile"]
-    argument: str = ""  # start_profile: the folder for the trace
+    operation: Operation
+    argument: str = ""  # start_profile: the trace's folder; place_experts: the counts, as JSON
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -115,11 +125,25 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     pool_tokens: int
     max_len: int  # the plan's, or less when the KV pool cannot hold that much
     weight_bytes: int
+    replicas: int = 1  # KV pools, each of `pool_tokens`
+
+
+class ExpertLoad(Struct, frozen=True):
+    layer: int  # among the MoE layers
+    counts: list[int]  # tokens sent to each expert since they were last placed
+    placement: list[list[int]]  # [rank][slot]: an expert
 
 
 class Reply(Struct, frozen=True, tag=True):
     id: int
     error: str | None = None
+    loads: list[ExpertLoad] = []  # count_experts: a layer appears once for each KV pool
+
+    @classmethod
+    def of_all(cls, replies: "list[Reply]") -> "Reply":
+        """Several ranks' replies to one `Control`."""
+        error = next((reply.error for reply in replies if reply.error), None)
+        return cls(replies[0].id, error, [load for reply in replies for load in reply.loads])
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -129,8 +153,16 @@ class Failed(Struct, frozen=True, tag=True):
     exit_status: int
 
 
+class Invitation(Struct, frozen=True, tag=True):
+    """Where the serving node listens for the others. It reaches them through their ranks."""
+
+    host: str
+    port: int
+    secret: str
+
+
 Command = Submit | Abort | Control
-Event = Progress | Ready | Reply | Failed
+Event = Progress | Ready | Reply | Failed | Invitation
 
 
 class EngineLink(Protocol):
@@ -153,6 +185,9 @@ class EngineLink(Protocol):
 
     async def control(self, operation: str, argument: str = "") -> str | None:
         """Run a `Control` operation, and return why it was refused, if it was."""
+
+    async def count_experts(self) -> Reply:
+        """Every replica's expert loads, or why there are none."""
 
     async def close(self) -> None:
         """End the ranks. Safe at any point, also during `start`."""

@@ -1,1 +1,1 @@
-share_device: false
+# tensor, or expert where that split would not divide the experts or would cut their blocks.

@@ -1,7 +1,7 @@
 """A decoder: an embedding, a stack of residual blocks, and a head."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.architecture.attention import Attention, LatentAttention
 from framework.architecture.feed_forward import Mlp, Moe
@@ -34,6 +34,9 @@ class Architecture:
     logit_soft_cap: float | None = None
     unused: tuple[str, ...] = ()  # regular expressions for tensors that are harmless to skip
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in tensor names, and ours
+    # A pipeline stage lacks one end or both.
+    has_embedding: bool = True
+    has_head: bool = True
 
     @property
     def embedding(self) -> Projection:
@@ -56,9 +59,23 @@ class Architecture:
     def max_positions(self) -> int:
         return min(attention.rope.max_positions for attention in self.attentions)
 
+    @property
+    def layers(self) -> int:
+        return len(self.blocks) // 2
+
+    def stage(self, index: int, stages: int) -> "Architecture":
+        """One of `stages` runs of whole layers. The last, which also samples, is never longer."""
+        first, end = (-(-at * self.layers // stages) for at in (index, index + 1))
+        blocks = self.blocks[2 * first : 2 * end]
+        return replace(self, blocks=blocks, has_embedding=index == 0, has_head=index == stages - 1)
+
     def weights(self) -> Iterator[Weight]:
-        yield from dict.fromkeys((self.embedding, self.head))
-        yield self.final_norm
+        if self.has_embedding:
+            yield self.embedding
+        if self.has_head:
+            if not (self.tied_head and self.has_embedding):
+                yield self.head
+            yield self.final_norm
         for block in self.blocks:
             yield from block.weights()
 

@@ -66,7 +66,7 @@ class Moe:
     shared: Mlp | None = None  # runs for every token
     shared_is_gated: bool = False  # and is weighted by a sigmoid of the hidden state
     parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # A checkpoint may hold all experts as [experts, 2 * width, hidden] and [experts, hidden, width].
+    # A checkpoint may stack them as [experts, 2 * width, hidden] and [experts, hidden, width].
     stacked_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
 
     @property

@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Text = Annotated[str, Meta(min_length=1)]
 Device = Literal["auto", "cpu", "cuda"]
+Routing = Literal["prefix_aware", "round_robin", "shortest_queue"]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,7 +78,11 @@ class SchedulerConfig(Section, frozen=True, kw_only=True):
 
 
 class ParallelConfig(Section, frozen=True, kw_only=True):
-    name: str
+    name: Literal["auto", "tensor", "expert", "dp_attention"]
+    routing: Routing
+    dispatcher: Literal["auto", "standard", "all_to_all", "low_latency"]
+    redundant_experts: Annotated[int, Meta(ge=0, le=2**31 - 1)]
+    expert_counts: Text | None
     share_device: bool
 
 
@@ -111,6 +116,8 @@ class Config(Section, frozen=True, kw_only=True):
     device: Device
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
     tp: Count
+    pp: Count
+    dp: Count
     memory_fraction: Annotated[float, Meta(gt=0, le=1)]
     cuda_graphs: bool
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]

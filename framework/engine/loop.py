@@ -1,17 +1,15 @@
 """The step loop of a lead rank."""
 
-import logging
 import time
 from collections import deque
 from typing import Protocol
 
 from framework.engine.grammar import GrammarCompiler
+from framework.engine.operations import operate
 from framework.protocol import Abort, Command, Control, Event, Output, Progress, Reply, Submit
 from framework.scheduler.scheduler import Batch, Scheduler
 from framework.scheduler.sequence import Constraint
 from framework.scheduler.step import Executor, PendingResult
-
-logger = logging.getLogger(__name__)
 
 GRAMMAR_POLL_SECONDS = 0.002
 
@@ -62,12 +60,16 @@ class Engine:
         elif self._in_flight:
             self._retire(keep=len(self._in_flight) - 1)
         elif news or time.monotonic() >= self._heartbeat_due:
-            self._report()
+            self._report_idle()
+
+    def _report_idle(self) -> None:
+        self._report()
 
     def _launch(self, batch: Batch) -> None:
         self._executor.forward(batch.step)
-        if batch.constraints:
+        if batch.constraints and self._scheduler.stages == 1:
             # A mask depends on the token before it. It is made while the forward pass runs.
+            # In a pipeline, that token had come back before the step was scheduled.
             self._retire(keep=0)
         masks = {index: constraint.mask for index, constraint in batch.constraints.items()}
         self._in_flight.append((batch, self._executor.sample(masks)))
@@ -89,22 +91,24 @@ class Engine:
     def _compiling(self) -> bool:
         return self._grammars is not None and self._grammars.busy
 
+    def _patience(self) -> float:
+        """How long to wait for a command."""
+        if not self._paused and not self._scheduler.idle:
+            return 0.0
+        if self._compiling:
+            return GRAMMAR_POLL_SECONDS
+        return max(self._heartbeat_due - time.monotonic(), 0.0)
+
     def _receive(self) -> bool:
         """Take commands and compiled grammars, waiting if nothing can run. True if any came."""
-        if not self._paused and not self._scheduler.idle:
-            timeout = 0.0
-        elif self._compiling:
-            timeout = GRAMMAR_POLL_SECONDS
-        else:
-            timeout = max(self._heartbeat_due - time.monotonic(), 0.0)
-        commands = self._channel.receive(timeout)
+        commands = self._channel.receive(self._patience())
         for command in commands:
             if isinstance(command, Submit):
                 self._submit(command)
             elif isinstance(command, Abort):
                 self._abort(command.ids)
             else:
-                self._channel.send(Reply(command.id, self._control(command)))
+                self._control(command)
         compiled = self._grammars.collect() if self._grammars else []
         for request, outcome in compiled:
             if isinstance(outcome, str):
@@ -135,24 +139,19 @@ class Engine:
             else:
                 self._scheduler.abort(request_id)
 
-    def _control(self, command: Control) -> str | None:
-        """Run an operation between steps, and return why it was refused, if it was."""
+    def _control(self, command: Control) -> None:
+        """Run an operation between steps, and answer it."""
         self._retire(keep=0)
-        match command.operation:
-            case "pause" | "resume":
-                self._paused = command.operation == "pause"
-            case "flush_cache":
-                if not self.idle:
-                    return "requests are running or queued; flush the cache when they have ended"
-                self._scheduler.pool.flush()
-            case "start_profile" | "stop_profile":
-                try:
-                    if command.operation == "start_profile":
-                        self._executor.start_profile(command.argument)
-                    else:
-                        self._executor.stop_profile()
-                except Exception as error:  # a profiler's trouble must not end the requests
-                    logger.warning("%s was refused: %s", command.operation, error)
-                    return str(error) or type(error).__name__
+        if command.operation == "flush_cache" and not self.idle:
+            refusal = "requests are running or queued; flush the cache when they have ended"
+            return self._channel.send(Reply(command.id, refusal))
+        if command.operation == "flush_cache":
+            self._scheduler.pool.flush()
+        elif command.operation in ("pause", "resume"):
+            self._paused = command.operation == "pause"
+        reply = self._operate(command)
         self._report()  # whoever reads the reply already has the figures that go with it
-        return None
+        self._channel.send(reply)
+
+    def _operate(self, command: Control) -> Reply:
+        return operate(self._executor, command)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGE_ROOT = str(Path(__file__).resolve().parents[2])
@@ -19,7 +20,8 @@ STDERR = 2
 class RankProcess:
     """Runs `python -m module <parent's pid> <arguments>`."""
 
-    def __init__(self, module: str, *arguments: str) -> None:
+    def __init__(self, module: str, *arguments: str, inherits: Sequence[int] = ()) -> None:
+        self._inherits = inherits  # file descriptors
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()  # with how it ended
         self._process: subprocess.Popen[bytes] | None = None
@@ -41,6 +43,7 @@ class RankProcess:
             self._process = subprocess.Popen(
                 command,
                 env=os.environ | {"PYTHONPATH": _import_path()},
+                pass_fds=self._inherits,
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,  # standard output carries the task's results
                 start_new_session=True,  # a terminal's Ctrl-C reaches only the parent

@@ -5,15 +5,18 @@ import logging
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from framework.checkpoint import fetch_metadata
 from framework.engine.grammar import GrammarCompiler
+from framework.engine.lockstep import LockstepEngine
 from framework.engine.loop import Engine
 from framework.engine.process import die_with_parent, is_orphan
-from framework.engine.sockets import RankEnd
+from framework.engine.sockets import Assignment, RankEnd
 from framework.errors import PartitaError
 from framework.logs import configure_logging
 from framework.planner.plan import Plan
@@ -21,9 +24,14 @@ from framework.protocol import Failed, Ready
 from framework.scheduler.scheduler import Scheduler
 from framework.scheduler.step import Executor
 
+if TYPE_CHECKING:
+    from framework.parallel.world import World
+
 logger = logging.getLogger(__name__)
 
-Build = Callable[[Plan], tuple[Executor, Ready]]
+Build = Callable[[Plan, "World | None"], tuple[Executor, Ready]]
+
+CAUSE_FIRST_SECONDS = 1.0  # a broken collective is often only the effect of another rank's end
 
 
 def run_rank(build: Build) -> NoReturn:
@@ -35,34 +43,57 @@ def run_rank(build: Build) -> NoReturn:
         os._exit(1)
     configure_logging()
     channel = RankEnd(folder)
+    assignment = channel.receive_assignment()
     try:
-        _serve(build, channel)
+        _serve(build, channel, assignment)
     except PartitaError as error:
         failure = Failed(str(error), error.exit_status)
     except Exception as error:
-        logger.exception("The rank failed")
+        if assignment.plan.parallel.ranks > 1:
+            time.sleep(CAUSE_FIRST_SECONDS)
+        logger.exception("Rank %d failed", assignment.rank)
         failure = Failed(f"{type(error).__name__}: {error}", PartitaError.exit_status)
     channel.send(failure)
     channel.close()
     os._exit(failure.exit_status)  # a broken device or a busy thread could hang a normal exit
 
 
-def _serve(build: Build, channel: RankEnd) -> NoReturn:
-    plan = channel.receive_plan()
-    executor, ready = build(plan)
-    engine = Engine(
-        Scheduler(plan.scheduler, plan.cache, ready.pool_tokens),
+def _serve(build: Build, channel: RankEnd, assignment: Assignment) -> NoReturn:
+    plan, world = assignment.plan, None
+    if plan.parallel.ranks > 1:
+        from framework.engine.joining import join  # one rank does without torch.distributed
+
+        world = join(assignment, channel.send)
+    executor, ready = build(plan, world)
+    gc.freeze()  # later collections skip the many objects that start-up made
+    if world and world.rank not in plan.parallel.leads:
+        from framework.engine.team import follow
+
+        channel.send(ready)
+        follow(world, executor)
+    stages = plan.parallel.pp
+    engine = _engine_type(plan, world)(
+        Scheduler(plan.scheduler, plan.cache, ready.pool_tokens, stages),
         executor,
         channel,
         GrammarCompiler(lambda: _vocabulary(plan)),
-        # A CPU computes during the launch: a second step would only hold back the first's tokens.
-        steps_in_flight=1 if plan.device == "cpu" else 2,
+        # A CPU computes during the launch: one more step would only hold back the first's tokens.
+        steps_in_flight=stages + (plan.device != "cpu"),
         heartbeat_seconds=min(plan.scheduler.watchdog_seconds / 4, 1.0),
     )
-    gc.freeze()  # later collections skip the many objects that start-up made
     channel.send(ready)
     while True:
         engine.turn()
+
+
+def _engine_type(plan: Plan, world: "World | None") -> Callable[..., Engine]:
+    if world is None or plan.parallel.ranks == plan.parallel.dp:
+        return Engine
+    if plan.parallel.mode == "dp_attention":
+        return partial(LockstepEngine, world.replica)
+    from framework.engine.team import LeadEngine
+
+    return partial(LeadEngine, world)
 
 
 def _vocabulary(plan: Plan) -> tuple[Path, int]:

@@ -1,7 +1,7 @@
-"""Both ends of the ZeroMQ link between the supervisor and a lead rank.
+"""Both ends of the ZeroMQ link between the supervisor and a rank.
 
-Each direction has its own socket, which the receiver binds. The first command is the plan, and
-the first event is an empty greeting that says both sockets are connected.
+Each direction has its own socket, which the receiver binds. The first command is an assignment,
+and the first event is an empty greeting that says both sockets are connected.
 """
 
 import asyncio
@@ -14,13 +14,28 @@ import msgspec
 import zmq
 
 from framework.planner.plan import Plan
-from framework.protocol import Command, Event
+from framework.protocol import Command, Event, Invitation
 
 GREETING = b""
 LAST_MESSAGE_MS = 2000
 RECONNECT_MS = 10
 # Plain ints: combining pyzmq's enum flags costs microseconds.
 NOBLOCK, POLLIN, EVENTS = int(zmq.NOBLOCK), int(zmq.POLLIN), int(zmq.EVENTS)
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    plan: Plan
+    rank: int = 0
+    # Where the ranks meet, if there are several. Rank 0 may inherit the listening socket.
+    store_host: str = ""
+    store_port: int = 0
+    store_descriptor: int | None = None
+    invitation: Invitation | None = None  # for rank 0 to pass on to other nodes
+
+    @property
+    def neighbours(self) -> range:
+        """The ranks that have the same parent."""
+        return self.plan.launch.ranks_of(self.plan.launch.index, self.plan.parallel.ranks)
 
 
 class Endpoint:
@@ -50,10 +65,10 @@ class RankEnd(Endpoint):
         super().__init__(folder, inbox="commands", outbox="events")
         self._decode = msgspec.msgpack.Decoder(Command).decode
 
-    def receive_plan(self) -> Plan:
-        plan = msgspec.msgpack.decode(self._inbox.recv(), type=Plan)
+    def receive_assignment(self) -> Assignment:
+        assignment = msgspec.msgpack.decode(self._inbox.recv(), type=Assignment)
         self._outbox.send(GREETING)
-        return plan
+        return assignment
 
     def receive(self, timeout: float) -> list[Command]:
         if timeout > 0:
@@ -70,7 +85,7 @@ class RankEnd(Endpoint):
 class SupervisorEnd(Endpoint):
     """Calls `on_event` from the running asyncio loop."""
 
-    def __init__(self, plan: Plan, on_event: Callable[[Event], None]) -> None:
+    def __init__(self, assignment: Assignment, on_event: Callable[[Event], None]) -> None:
         self.folder = _private_folder()
         super().__init__(self.folder, inbox="events", outbox="commands")
         self._decode = msgspec.msgpack.Decoder(Event).decode
@@ -78,7 +93,7 @@ class SupervisorEnd(Endpoint):
         self._loop = asyncio.get_running_loop()
         self._descriptor = int(self._inbox.get(zmq.FD))
         self._loop.add_reader(self._descriptor, self.drain)
-        self._outbox.send(self._encode(plan))
+        self._outbox.send(self._encode(assignment))
         self._loop.call_soon(self.drain)
 
     def send(self, command: Command) -> None:

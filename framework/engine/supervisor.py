@@ -6,37 +6,60 @@ import logging
 import time
 import typing
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import structs
 
-from framework.engine.process import RankProcess
-from framework.engine.sockets import SupervisorEnd
-from framework.errors import ConfigError, PartitaError
+from framework.engine.crew import RANK_MODULE, Crew
+from framework.engine.nodes import OtherNodes, error_of
+from framework.engine.routing import Router
+from framework.errors import PartitaError
 from framework.planner.plan import Plan
-from framework.protocol import Abort, Control, Event, Progress, Ready, Reply, Submit
+from framework.protocol import (
+    Abort,
+    Command,
+    Control,
+    Event,
+    Failed,
+    Operation,
+    Progress,
+    Ready,
+    Reply,
+    Stats,
+    Submit,
+)
 
 logger = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 0.1  # a rank's exit can be seen before the message that explains it
-EXIT_SECONDS = 30.0  # a killed rank may take a while to give back its device memory
-TRACE_PATIENCE = 10  # times the watchdog's limit, while a rank writes a profile
+SLOW_OPERATIONS = ("stop_profile", "place_experts")
+SLOW_PATIENCE = 10  # times the watchdog's limit, while ranks run one of those
+
+
+@dataclass
+class _OpenControl:
+    operation: str
+    answered: asyncio.Future[Reply]
+    replies: list[Reply] = field(default_factory=list)
 
 
 class Supervisor:
-    """Implements `protocol.EngineLink`."""
+    """Implements `protocol.EngineLink`. The end of any rank ends them all."""
 
-    def __init__(self, plan: Plan, rank_module: str = "framework.factory.rank") -> None:
-        self._plan = plan
-        self._rank_module = rank_module
-        self._ranks: list[RankProcess] = []
-        self._link: SupervisorEnd | None = None  # to the lead rank
-        self._started: asyncio.Future[Ready | PartitaError] | None = None
+    def __init__(self, plan: Plan, rank_module: str = RANK_MODULE) -> None:
+        self._plan, self._leads = plan, plan.parallel.leads
+        self._crew = Crew(plan, self._on_event, rank_module)
+        self._nodes = OtherNodes(plan, self._on_event)
+        self._router: Router | None = None  # when there is more than one lead
+        self._ready: list[Ready] = []
+        self._started: asyncio.Future[PartitaError | None] | None = None
         self._serving = False
         self._stopped: str | None = None  # the reason, once the ranks have failed or been closed
-        self._last_heard = 0.0
+        self._last_heard = dict.fromkeys(self._leads, 0.0)
+        self._stats = dict.fromkeys(self._leads, structs.astuple(Stats()))
         self._watchdog: asyncio.TimerHandle | None = None
         self._control_ids = itertools.count()
-        self._controls: dict[int, tuple[str, asyncio.Future[str | None]]] = {}
+        self._controls: dict[int, _OpenControl] = {}
 
     @property
     def healthy(self) -> bool:
@@ -45,112 +68,154 @@ class Supervisor:
     async def start(
         self, on_progress: Callable[[Progress], None], on_failure: Callable[[str], None]
     ) -> Ready:
-        if self._stopped is not None:
-            raise PartitaError(self._stopped)
         self._on_progress, self._on_failure = on_progress, on_failure
         self._started = asyncio.get_running_loop().create_future()
+        plan = self._plan
         try:
-            self._link = SupervisorEnd(self._plan, self._on_event)
-            self._spawn(self._link.folder)
-            outcome = await self._started
-            if isinstance(outcome, PartitaError):
-                raise outcome
+            invitation = await self._nodes.listen() if plan.launch.count > 1 else None
+            if self._stopped is None:
+                self._crew.start(invitation)
+                if error := await self._started:
+                    raise error
             if self._stopped is not None:
                 raise PartitaError(self._stopped)
         except BaseException:
             await self.close()
             raise
+        ready = max(self._ready, key=lambda each: each.weight_bytes)
+        if len(self._leads) > 1:
+            cached = ready.pool_tokens * plan.cache.reuse_prefixes
+            routing = plan.parallel.routing
+            self._router = Router(routing, len(self._leads), plan.cache.page_size, cached)
         self._serving = True
+        self._last_heard = dict.fromkeys(self._leads, time.monotonic())
         self._watch()
-        return outcome
+        return structs.replace(ready, replicas=len(self._leads))
 
     def send(self, command: Submit | Abort) -> None:
-        if self._link is not None:
-            self._link.send(command)
+        if not self.healthy:
+            return
+        if self._router is None:
+            self._crew.send(0, command)
+        elif isinstance(command, Submit):
+            self._send(self._leads[self._router.assign(command)], command)
+        else:  # a lead ignores the ids that it does not know
+            for replica in set(map(self._router.find, command.ids)):
+                if replica is not None:
+                    self._send(self._leads[replica], command)
 
     async def control(self, operation: str, argument: str = "") -> str | None:
-        if self._link is None or not self.healthy:
-            return self._stopped or "the engine is still starting"
-        fields = {"id": next(self._control_ids), "operation": operation, "argument": argument}
+        return (await self._ask(operation, argument)).error
+
+    async def count_experts(self) -> Reply:
+        return await self._ask("count_experts", "")
+
+    async def close(self) -> None:
+        self._stop(Failed("the engine was closed", 0))
+        await self._crew.ended()
+
+    async def _ask(self, operation: str, argument: str) -> Reply:
+        """Every lead gets the same operations in the same order, and all must answer."""
+        number = next(self._control_ids)
+        if not self.healthy:
+            return Reply(number, self._stopped or "the engine is still starting")
+        fields = {"id": number, "operation": operation, "argument": argument}
         try:
             command = msgspec.convert(fields, Control)
         except msgspec.ValidationError:
-            known = typing.get_args(Control.__annotations__["operation"])
-            return f"{operation!r} is not one of {', '.join(known)}"
-        reply: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._link.send(command)
-        self._controls[command.id] = (operation, reply)
-        return await reply
+            known = ", ".join(typing.get_args(Operation))
+            return Reply(number, f"{operation!r} is not one of {known}")
+        if operation.endswith("_experts") and not self._plan.parallel.whole_experts:
+            return Reply(number, "experts are counted under parallel=expert or dp_attention")
+        answered: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._controls[number] = _OpenControl(operation, answered)
+        for lead in self._leads:
+            self._send(lead, command)
+        return await answered
 
-    async def close(self) -> None:
-        self._stop(PartitaError("the engine was closed"))
-        if self._ranks:
-            await asyncio.wait([rank.ended for rank in self._ranks], timeout=EXIT_SECONDS)
+    def _send(self, rank: int, command: Command) -> None:
+        (self._crew if rank in self._crew.ranks else self._nodes).send(rank, command)
 
-    def _spawn(self, folder: str) -> None:
-        """Start a rank. The end of any rank ends them all."""
-        name = f"rank {len(self._ranks)}"
-        rank = RankProcess(self._rank_module, folder)
-        self._ranks.append(rank)
-
-        def on_end(ended: asyncio.Future[str]) -> None:
-            error = PartitaError(f"{name} {ended.result()}")
-            ended.get_loop().call_later(LAST_WORDS_SECONDS, self._on_death, error)
-
-        rank.ended.add_done_callback(on_end)
-
-    def _on_event(self, event: Event) -> None:
-        self._last_heard = time.monotonic()
-        if isinstance(event, Progress):
-            try:
-                self._on_progress(event)
-            except Exception as error:  # outputs were lost, so some requests would never end
-                logger.exception("A step's outputs could not be delivered")
-                self._fail(PartitaError(f"a step's outputs could not be delivered: {error!r}"))
-        elif isinstance(event, Reply):
-            _settle(self._controls.pop(event.id)[1], event.error)
-        elif isinstance(event, Ready):
-            _settle(self._started, event)
-        else:
-            refused = event.exit_status == ConfigError.exit_status
-            self._fail((ConfigError if refused else PartitaError)(event.message))
-
-    def _on_death(self, error: PartitaError) -> None:
-        if self._link is not None:
-            self._link.drain()
-        self._fail(error)
-
-    def _watch(self) -> None:
-        if self._link is not None:
-            self._link.drain()  # this loop, not the rank, may be the one that was held up
-        limit = self._plan.scheduler.watchdog_seconds
-        writing_trace = any(operation == "stop_profile" for operation, _ in self._controls.values())
-        silence = time.monotonic() - self._last_heard
-        if silence >= limit * (TRACE_PATIENCE if writing_trace else 1):
-            message = f"the engine made no progress for {silence:.0f} s"
-            self._fail(PartitaError(f"{message} (scheduler.watchdog_seconds={limit:g})"))
-        elif self._stopped is None:
-            self._watchdog = asyncio.get_running_loop().call_later(min(limit / 4, 1), self._watch)
-
-    def _fail(self, error: PartitaError) -> None:
-        was_healthy = self.healthy
-        self._stop(error)
-        if was_healthy:
-            self._on_failure(str(error))
-
-    def _stop(self, error: PartitaError) -> None:
+    def _on_event(self, rank: int, event: Event) -> None:
         if self._stopped is not None:
             return
-        self._stopped = str(error)
-        for rank in self._ranks:
-            rank.kill()
+        if isinstance(event, Progress):
+            self._last_heard[rank] = time.monotonic()
+            try:
+                self._on_progress(event if len(self._leads) == 1 else self._merged(rank, event))
+            except Exception as error:  # outputs were lost, so some requests would never end
+                logger.exception("A step's outputs could not be delivered")
+                self._fail(Failed(f"a step's outputs could not be delivered: {error!r}", 1))
+        elif isinstance(event, Reply):
+            self._on_reply(event)
+        elif isinstance(event, Ready):
+            self._ready.append(event)
+            if len(self._ready) == self._plan.parallel.ranks:
+                _settle(self._started, None)
+        elif isinstance(event, Failed):
+            self._fail(event)
+
+    def _merged(self, rank: int, progress: Progress) -> Progress:
+        """With the figures of all replicas added up."""
+        for output in progress.outputs:
+            if output.finish and self._router:
+                self._router.finish(output.id)
+        self._stats[rank] = structs.astuple(progress.stats)
+        totals = [sum(values) for values in zip(*self._stats.values(), strict=True)]
+        return Progress(progress.outputs, msgspec.convert(totals, Stats))
+
+    def _on_reply(self, reply: Reply) -> None:
+        control = self._controls[reply.id]
+        control.replies.append(reply)
+        if len(control.replies) < len(self._leads):
+            return
+        del self._controls[reply.id]
+        reply = Reply.of_all(control.replies)
+        if control.operation == "flush_cache" and self._router and not reply.error:
+            self._router.forget_prefixes()
+        _settle(control.answered, reply)
+
+    def _watch(self) -> None:
+        # This loop, not a rank, may be the one that was held up. So a verdict waits until the
+        # loop has read its sockets once more.
+        self._crew.drain()
+        limit = self._plan.scheduler.watchdog_seconds
+        if self._stopped is None:
+            loop = asyncio.get_running_loop()
+            check = self._judge if self._silence() else self._watch
+            self._watchdog = loop.call_later(min(limit / 4, 1), check)
+
+    def _judge(self) -> None:
+        self._crew.drain()
+        if silence := self._silence():
+            limit = f"scheduler.watchdog_seconds={self._plan.scheduler.watchdog_seconds:g}"
+            self._fail(Failed(f"the engine made no progress for {silence:.0f} s ({limit})", 1))
+        self._watch()
+
+    def _silence(self) -> float | None:
+        """Of the quietest lead, if that is too long."""
+        slow = any(control.operation in SLOW_OPERATIONS for control in self._controls.values())
+        limit = self._plan.scheduler.watchdog_seconds * (SLOW_PATIENCE if slow else 1)
+        silence = time.monotonic() - min(self._last_heard.values())
+        return silence if silence >= limit else None
+
+    def _fail(self, failed: Failed) -> None:
+        was_healthy = self.healthy
+        self._stop(failed)
+        if was_healthy:
+            self._on_failure(failed.message)
+
+    def _stop(self, cause: Failed) -> None:
+        if self._stopped is not None:
+            return
+        self._stopped = cause.message
+        self._nodes.close(cause)
+        self._crew.kill()
         if self._watchdog is not None:
             self._watchdog.cancel()
-        if self._link is not None:
-            self._link.close()
-        _settle(self._started, error)
-        for _, reply in self._controls.values():
-            _settle(reply, self._stopped)
+        _settle(self._started, error_of(cause))
+        for number, control in self._controls.items():
+            _settle(control.answered, Reply(number, cause.message))
         self._controls.clear()
 
 

@@ -1,15 +1,20 @@
 """The program of a rank's process."""
 
+from typing import TYPE_CHECKING
+
 from framework.engine.rank import run_rank
 from framework.planner.plan import Plan
 from framework.protocol import Ready
 from framework.scheduler.step import Executor
 
+if TYPE_CHECKING:
+    from framework.parallel.world import World
 
-def _build(plan: Plan) -> tuple[Executor, Ready]:
+
+def _build(plan: Plan, world: "World | None") -> tuple[Executor, Ready]:
     from framework.factory.executor import build_executor  # torch, once tied to the parent
 
-    return build_executor(plan)
+    return build_executor(plan, world)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from framework.frontend.metrics import Metrics
 from framework.frontend.model import ServedModel
 from framework.frontend.pacer import Pacer
 from framework.frontend.request import Job
-from framework.protocol import Abort, EngineLink, Progress, Ready
+from framework.protocol import Abort, EngineLink, ExpertLoad, Progress, Ready
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps sample 1 of seed 0 apart from sample 0 of seed 1
 _GRAMMAR_FAULT = "grammar: "  # how the engine starts the message of a grammar's failure
@@ -35,11 +35,11 @@ class Frontend:
         max_queued: int | None,
     ) -> None:
         self.model, self.ready, self.limits = model, ready, limits
-        self.gate = Gate(model, ready.max_len, limits)
+        self.gate = Gate(model, ready.max_len, limits, ready.replicas)
         self.metrics = Metrics()
         self.paused = False
         self._link = link
-        self._max_running, self._max_queued = max_running, max_queued
+        self._max_running, self._max_queued = max_running * ready.replicas, max_queued
         self._open: dict[int, Choice] = {}
         self._ids = itertools.count()
         self._seeds = random.Random()
@@ -100,6 +100,19 @@ class Frontend:
     async def control(self, operation: str, argument: str = "") -> None:
         if refusal := await self._link.control(operation, argument):
             raise CallError(refusal, 400 if self._link.healthy else 503)
+
+    async def count_experts(self) -> list[ExpertLoad]:
+        """One entry for each MoE layer, summed over the replicas."""
+        reply = await self._link.count_experts()
+        if reply.error:
+            raise CallError(reply.error, 400 if self._link.healthy else 503)
+        layers: dict[int, ExpertLoad] = {}
+        for load in reply.loads:
+            if earlier := layers.get(load.layer):
+                counts = [a + b for a, b in zip(earlier.counts, load.counts, strict=True)]
+                load = structs.replace(load, counts=counts)
+            layers[load.layer] = load
+        return [layers[layer] for layer in sorted(layers)]
 
     def close(self, error: CallError) -> None:
         """Fail the open calls, and refuse all later ones."""

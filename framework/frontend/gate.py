@@ -45,7 +45,8 @@ class _Checked:
 
 
 class Gate:
-    def __init__(self, model: ServedModel, max_len: int, limits: Limits) -> None:
+    def __init__(self, model: ServedModel, max_len: int, limits: Limits, replicas: int = 1) -> None:
+        self._replicas = replicas
         self._model, self._max_len, self._limits = model, max_len, limits
         self._eos_ids = model.eos_ids
         self._sampling_defaults = model.defaults.sampling()
@@ -105,6 +106,7 @@ class Gate:
             return_experts=job.return_experts,
             cache_salt=params.cache_salt,
             priority=params.priority,
+            replica=params.data_parallel_rank,
         )
         return Admitted(job, submit, prompt.reply, checked.stop_patterns, field)
 
@@ -112,6 +114,8 @@ class Gate:
         model, limits = self._model, self._limits
         check_range("n", params.n, 1, limits.n, "server.limits.n")
         check_range("priority", params.priority, -(2**31), 2**31 - 1)
+        if params.data_parallel_rank is not None:
+            check_range("data_parallel_rank", params.data_parallel_rank, 0, self._replicas - 1)
         if len(params.cache_salt) > _LONGEST_SALT:
             raise RequestError("cache_salt", f"is longer than {_LONGEST_SALT} characters")
         sampling = resolve_sampling(params, self._sampling_defaults, model.vocabulary)

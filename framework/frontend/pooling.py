@@ -10,8 +10,10 @@ from framework.frontend.request import Job, Params, Prompt
 Pooling = Literal["last", "mean"]
 
 
-def pooling_jobs(prompts: list[Prompt], pooling: Pooling, salt: str, priority: int) -> list[Job]:
-    params = Params(max_tokens=0, cache_salt=salt, priority=priority)
+def pooling_jobs(
+    prompts: list[Prompt], pooling: Pooling, salt: str, priority: int, replica: int | None = None
+) -> list[Job]:
+    params = Params(max_tokens=0, cache_salt=salt, priority=priority, data_parallel_rank=replica)
     return [Job(prompt=prompt, params=params, pooling=pooling) for prompt in prompts]
 
 

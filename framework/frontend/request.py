@@ -34,6 +34,7 @@ class Params(Struct, kw_only=True, forbid_unknown_fields=True):
     grammar: str | None = None  # Lark or GBNF
     cache_salt: str = ""
     priority: int = 0
+    data_parallel_rank: int | None = None  # the replica that must run it
 
 
 class Embedded(Struct):

@@ -11,7 +11,7 @@ from torch import Tensor
 from framework.architecture import Projection
 from framework.layers.ops import Ops
 from framework.parallel.group import Group
-from framework.planner.plan import Quantization
+from framework.planner.plan import Dispatcher, ParallelPlan, Quantization
 from framework.quant.format import Format
 from framework.quant.unquantized import Unquantized
 from framework.weights.source import Source
@@ -19,6 +19,16 @@ from kernels.attention.interface import Work
 from kernels.operands import Activations, Encoding
 
 UNQUANTIZED = Unquantized()
+
+
+@dataclass(frozen=True)
+class WholeExperts:
+    """The ranks that divide each layer's experts between them."""
+
+    group: Group
+    plan: ParallelPlan
+    layers: dict[str, int]  # by a mixture's name: its place among those of the whole model
+    rows_at_once: int  # bounds the memory of a rank that is sent far more than its share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +40,7 @@ class Context:
     group: Group
     quantization: Quantization
     quantized: Format
+    whole_experts: WholeExperts | None = None  # None: `group` splits every expert
 
     def format_of(self, projections: Iterable[Projection]) -> Format:
         """Matrices that are held as one are quantised only if all of them are."""
@@ -47,6 +58,7 @@ class Batch(NamedTuple):
     attention: Work
     cache: Tensor  # [attention layers, 2 (1 under MLA), pages, kv_heads, page_size, width]
     expert_ids: Tensor  # int32 [MoE layers, tokens * choices]: the routers write here
+    dispatcher: Dispatcher = "standard"
 
 
 class Branch(Protocol):

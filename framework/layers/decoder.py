@@ -1,4 +1,4 @@
-"""The whole model on one rank."""
+"""One rank's part of the model, or of a pipeline stage."""
 
 import pkgutil
 from collections import Counter
@@ -22,10 +22,10 @@ class Decoder(Composite):
     def __init__(self, architecture: Architecture, context: Context) -> None:
         self.architecture, self.context = architecture, context
         blocks = architecture.blocks
-        self._embedding = Linear(context, architecture.embedding)
-        self._head = self._embedding
-        if not architecture.tied_head:
-            self._head = Linear(context, architecture.head)
+        ends = [architecture.embedding] * architecture.has_embedding
+        ends += [architecture.head] * architecture.has_head
+        tables = {projection: Linear(context, projection) for projection in dict.fromkeys(ends)}
+        self._embedding, self._head = map(tables.get, (architecture.embedding, architecture.head))
         self._first_norm = NormLayer(blocks[0].norm, context)
         self.branches: list[Branch] = []
         built: Counter[str] = Counter()
@@ -33,17 +33,21 @@ class Decoder(Composite):
             layer = block.branch.layer
             self.branches.append(pkgutil.resolve_name(layer)(block.branch, context, built[layer]))
             built[layer] += 1
-        norms = [block.norm for block in blocks[1:]] + [architecture.final_norm]
+        last_norm = architecture.final_norm if architecture.has_head else None
+        norms = [*(block.norm for block in blocks[1:]), last_norm]
         self._boundaries = [Boundary(*pair, context) for pair in zip(blocks, norms, strict=True)]
         self.mixtures = [branch for branch in self.branches if isinstance(branch, MoeLayer)]
         self.parts = [
-            *dict.fromkeys((self._embedding, self._head)),
+            *tables.values(),
             self._first_norm,
             *self.branches,
             *(norm for boundary in self._boundaries for norm in boundary.parts),
         ]
 
     def embed(self, ids: Tensor, supplied: Tensor) -> Tensor:
+        """In a later stage, `supplied` holds the residual of the stage before."""
+        if not (self.architecture.has_embedding and self._embedding):
+            return supplied[: len(ids)].clone()
         table, first_id = self._embedding.weight.values, self._embedding.rows[0].start
         gain = self.architecture.embedding_gain
         embedded = self.context.ops.embedding.embed(ids, table, first_id, supplied, gain)
@@ -52,7 +56,10 @@ class Decoder(Composite):
     def forward(
         self, residual: Tensor, batch: Batch, out: Tensor, only: Sequence[int] | None = None
     ) -> None:
-        """Write the final hidden states to `out`. `only` runs just those blocks, to compile them."""
+        """Write the final hidden states to `out`, or the residual if another stage follows.
+
+        `only` runs just those blocks, to compile them.
+        """
         terms, boundary = residual[:, None], None
         for index in only or range(len(self.branches)):
             branch = self.branches[index]
@@ -67,12 +74,13 @@ class Decoder(Composite):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""
+        assert self._head, "only the last stage has the head"
         architecture, group = self.architecture, self.context.group
         scores = logits(hidden, self._head.weight.values)
         if group.shard.size > 1:
             share = -(-architecture.vocabulary // group.shard.size)
             gathered = group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
-            scores = gathered.transpose(0, 1).flatten(1)[:, : architecture.vocabulary]
+            scores = gathered.transpose(0, 1).flatten(1)[:, : architecture.vocabulary].contiguous()
         if architecture.logit_gain != 1:
             scores *= architecture.logit_gain
         if cap := architecture.logit_soft_cap:

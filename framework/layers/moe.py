@@ -1,11 +1,13 @@
-"""A mixture of experts: the router, the experts' weights, and the layer that joins them."""
+"""A mixture of experts: the router, and the layer that joins it to the experts."""
 
 import torch
 from torch import Tensor
 
-from framework.architecture import Mlp, Moe
+from framework.architecture import Moe
 from framework.layers.composite import Composite
 from framework.layers.context import Batch, Context
+from framework.layers.dispatch import SpreadExperts
+from framework.layers.experts import Experts
 from framework.layers.linear import Linear
 from framework.layers.mlp import MlpLayer
 from framework.weights.source import Source
@@ -64,41 +66,12 @@ class Router:
         return self._ops.routing.route(terms, self._bias, live, self._rule, ids), terms
 
 
-class Experts:
-    """This rank's part of every expert, stacked. Slices of the shared MLP follow the routed ones."""
-
-    def __init__(self, spec: Moe, context: Context, shared: int) -> None:
-        self._spec = spec
-        self._slots: list[tuple[Mlp, int]] = [(spec.expert(e), 0) for e in range(spec.experts)]
-        if spec.shared:
-            self._slots += [(spec.shared, piece * spec.width) for piece in range(shared)]
-        first = spec.expert(0)
-        self._width = first.down.columns(context.group.shard)
-        self._formats = context.format_of(first.gate_up), context.format_of([first.down])
-        self._backend = self._formats[0].experts(context.moe)
-        count, place = (len(self._slots),), (context.dtype, context.device)
-        self.gate_up = self._formats[0].allocate(count, [self._width] * 2, spec.hidden, *place)
-        self.down = self._formats[1].allocate(count, [range(spec.hidden)], len(self._width), *place)
-
-    @property
-    def nbytes(self) -> int:
-        return self.gate_up.nbytes + self.down.nbytes
-
-    def load(self, source: Source) -> None:
-        hidden, up_first = range(self._spec.hidden), getattr(self._backend, "UP_FIRST", False)
-        for slot, (mlp, offset) in enumerate(self._slots):
-            inner = range(self._width.start + offset, self._width.stop + offset)
-            gate_up = self.gate_up.expert(slot)
-            for half, projection in enumerate(mlp.gate_up[:: -1 if up_first else 1]):
-                stored = source.matrix(projection, inner, hidden)
-                self._formats[0].write(gate_up, half * len(inner), stored)
-            self._formats[1].write(
-                self.down.expert(slot), 0, source.matrix(mlp.down, hidden, inner)
-            )
-
-    def __call__(self, x: Activations, ids: Tensor, weights: Tensor) -> Tensor:
-        activation = self._spec.activation
-        return self._backend.run_experts(x, ids, weights, self.gate_up, self.down, activation)
+def _split_experts(spec: Moe, context: Context, shared: int) -> Experts:
+    """This rank's part of every expert. Slices of the shared MLP follow the routed ones."""
+    slots = [(spec.expert(index), 0) for index in range(spec.experts)]
+    if spec.shared:
+        slots += [(spec.shared, piece * spec.width) for piece in range(shared)]
+    return Experts(spec, context, slots, spec.expert(0).down.columns(context.group.shard))
 
 
 class MoeLayer(Composite):
@@ -106,8 +79,11 @@ class MoeLayer(Composite):
 
     def __init__(self, spec: Moe, context: Context, index: int) -> None:
         self._spec, self._ops, self._index = spec, context.ops, index
-        shared = _shared_slots(spec, context)
-        self.router, self._experts = Router(spec, context, shared), Experts(spec, context, shared)
+        whole = context.whole_experts
+        shared = 0 if whole else _shared_slots(spec, context)
+        self.router = Router(spec, context, shared)
+        self.spread = SpreadExperts(spec, context, whole) if whole else None
+        self._experts = self.spread.own if self.spread else _split_experts(spec, context, shared)
         self._shared = MlpLayer(spec.shared, context) if spec.shared and not shared else None
         self.parts = list(filter(None, (self.router, self._experts, self._shared)))
         self.encoding = self._experts.gate_up.encoding
@@ -120,7 +96,10 @@ class MoeLayer(Composite):
         plain = x.operand("plain")
         ids = self.chosen(batch.expert_ids, len(plain))
         weights, logit_terms = self.router(plain, batch.live, ids)
-        terms = self._experts(x, ids, weights)
+        if self.spread:
+            terms = self.spread(x, ids, weights, batch.dispatcher)
+        else:
+            terms = self._experts(x, ids, weights)
         if self._shared is None:
             return terms
         shared = self._shared(self._ops.encoding.encode(plain, self._shared.encoding), batch)

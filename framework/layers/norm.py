@@ -34,9 +34,10 @@ class Boundary:
     """Sums a branch's terms over experts and ranks, adds them to the residual, and emits the norm
     in the form that the next branch wants. On one rank that is a single kernel."""
 
-    def __init__(self, before: Block, norm: Norm, context: Context) -> None:
+    def __init__(self, before: Block, norm: Norm | None, context: Context) -> None:
+        """With no `norm`, a pipeline stage ends here."""
         self._context, self._gain = context, before.gain
-        self._norm = NormLayer(norm, context)
+        self._norm = NormLayer(norm, context) if norm else None
         self._output_norm = NormLayer(before.output_norm, context) if before.output_norm else None
         self.parts = list(filter(None, (self._norm, self._output_norm)))
 
@@ -47,4 +48,7 @@ class Boundary:
             terms = context.group.all_reduce(summed)[:, None]
         if self._output_norm:
             terms = self._output_norm(terms).operand("plain")[:, None]
+        if self._norm is None:
+            summed = context.ops.norm.sum_terms(terms, torch.float32)
+            return Activations(wanted["out"].copy_(torch.add(residual, summed, alpha=self._gain)))
         return self._norm(terms, residual, gain=self._gain, **wanted)

@@ -18,5 +18,12 @@ class Group:
         """[ranks, *x.shape]"""
         return x[None]
 
-    def minimum(self, value: int) -> int:
-        return value
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's entry of `x` [ranks, ...], summed over ranks."""
+        return x[0]
+
+    def all_to_all(
+        self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None
+    ) -> Tensor:
+        """Send `sent[r]` rows to rank r and get `received[r]` from it; by default, equal parts."""
+        return x

@@ -43,7 +43,11 @@ def alternatives(
         try:
             if trial.model.preset and trial.quant.name not in sources:
                 sources[trial.quant.name] = find_source(trial, trust_preset=True)
-            machine = hardware if trial.hardware is config.hardware else find_hardware(trial)
+            machine = (
+                hardware
+                if trial.hardware is config.hardware
+                else find_hardware(trial, hardware.nodes)
+            )
             return assess(trial, sources.get(trial.quant.name, source), machine).memory.fits
         except ConfigError:
             return False
@@ -65,6 +69,12 @@ def _axes(
         for group in ("attention", "moe", "sampler"):
             if not getattr(config, group).prefer:
                 yield [Change(group, "auto", getattr(catalog, group)["auto"])]
+        if config.parallel.name != "auto":
+            yield [Change("parallel", "auto", structs.replace(config.parallel, name="auto"))]
+        yield from (
+            [Change(key, size, size) for size in range(min(getattr(config, key) - 1, 8), 0, -1)]
+            for key in ("dp", "pp")
+        )
     else:
         pool = refused.memory.pool_tokens
         if config.cache.pool_tokens is not None and pool:
@@ -85,7 +95,7 @@ def _axes(
     ]
 
     heads = max(attention.heads for attention in source.architecture.attentions)
-    most = min(heads, hardware.gpu_count or MOST_RANKS)
+    most = min(heads, (hardware.gpu_count or MOST_RANKS) * hardware.nodes)
     sizes = [n for n in range(1, most + 1) if heads % n == 0 and n != config.tp]
     if refused:  # ranks on the CPU share one RAM, so more of them gain nothing
         sizes = [n for n in sizes if n > config.tp and hardware.gpu]

@@ -12,7 +12,8 @@ from framework.planner.declarations import declared
 from framework.planner.formats import Format, Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.memory import Memory, account, format_bytes
-from framework.planner.plan import CachePlan, Plan, Quantization, SchedulerPlan
+from framework.planner.parallelism import choose_parallelism
+from framework.planner.plan import CachePlan, ParallelPlan, Plan, Quantization, SchedulerPlan
 from framework.planner.source import Source
 from framework.planner.weights import Layout
 
@@ -52,7 +53,7 @@ class Assessment:
         place = f"the {hardware.name}" if hardware.gpu else "in RAM"
         return (
             f"{self.plan.served_name} does not fit {place} "
-            f"at tp={self.plan.tp}: a rank needs {format_bytes(memory.needed_bytes)} "
+            f"at {self.plan.parallel.sizes}: a rank needs {format_bytes(memory.needed_bytes)} "
             f"({format_bytes(memory.weight_bytes)} of weights, "
             f"{format_bytes(memory.workspace_bytes)} of workspace and KV for "
             f"{memory.needed_tokens:,} tokens), and {limit} {format_bytes(memory.budget_bytes)}"
@@ -63,7 +64,6 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
     """Pure arithmetic: it reads no file, so it is cheap to try on many configs."""
     choices = _Choices(config, source, hardware)
     layout = choices.layout()
-    _check_ranks(config.tp, layout, hardware)
     plan = choices.plan(layout)
     memory = account(plan, layout, hardware, max_len_is_fixed=config.model.max_len is not None)
     if memory.fits and not hardware.gpu:
@@ -74,15 +74,6 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
         reasons = plan.reasons | {"model.max_len": "all that the KV pool holds"}
         plan = structs.replace(plan, max_len=plan.cache.pool_tokens, reasons=reasons)
     return Assessment(plan=plan, source=source, hardware=hardware, layout=layout, memory=memory)
-
-
-def _check_ranks(tp: int, layout: Layout, hardware: Hardware) -> None:
-    if why := layout.why_unsplittable(tp):
-        heads = max(attention.heads for attention in layout.architecture.attentions)
-        sizes = [n for n in range(1, heads + 1) if not layout.why_unsplittable(n)]
-        raise ConfigError(f"tp={tp} {why}; tp can be {', '.join(map(str, sizes))}")
-    if hardware.gpu_count is not None and tp > hardware.gpu_count:
-        raise ConfigError(f"tp={tp} needs {tp} GPUs, and {hardware.gpu_count} can be seen")
 
 
 class _Choices:
@@ -114,6 +105,8 @@ class _Choices:
 
     def plan(self, layout: Layout) -> Plan:
         config, model = self.config, self.config.model
+        parallel, reasons = choose_parallelism(config, layout, self.hardware)
+        self.reasons |= reasons
         cache = self._cache()
         return Plan(
             checkpoint=self.source.checkpoint,
@@ -125,11 +118,11 @@ class _Choices:
             seed=config.seed,
             cache_dir=config.cache_dir,
             quantization=layout.quantization,
-            **self._backends(layout, cache),
+            **self._backends(layout, cache, parallel),
             max_len=self._max_len(cache),
             cache=cache,
             scheduler=self._scheduler(),
-            tp=config.tp,
+            parallel=parallel,
             reasons=self.reasons,
         )
 
@@ -161,7 +154,7 @@ class _Choices:
             dtype, reason = "bfloat16", "the checkpoint's range, in 16 bits"
         return self._because("dtype", dtype, reason)
 
-    def _backends(self, layout: Layout, cache: CachePlan) -> dict[str, Any]:
+    def _backends(self, layout: Layout, cache: CachePlan, parallel: ParallelPlan) -> dict[str, Any]:
         config = self.config
         needs = Needs(
             architecture=layout.architecture,
@@ -169,6 +162,8 @@ class _Choices:
             dtype=self.dtype,
             quantization=layout.quantization,
             page_size=cache.page_size,
+            fp8_cache=cache.fp8,
+            parallel=parallel,
         )
         chosen = {"ops": choose_ops(needs)}
         for group in ("attention", "moe", "sampler"):
@@ -179,6 +174,8 @@ class _Choices:
         if not layout.architecture.mixtures:
             self.reasons["moe"] = "unused: the model has no experts"
             eager.pop("moe", None)
+        if parallel.decode_dispatcher == "all_to_all":
+            eager["parallel"] = "parallel.dispatcher=all_to_all"
 
         if not config.cuda_graphs:
             graphs = self._because("cuda_graphs", False, AS_CONFIGURED)

@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +23,7 @@ class Hardware:
     gpu: Gpu | None = None
     gpu_count: int | None = None  # None: a described machine has as many as it takes
     free_bytes: int | None = None  # what other programs leave of a real GPU
+    nodes: int = 1  # machines like this one
 
     @property
     def device(self) -> Literal["cpu", "cuda"]:
@@ -32,13 +33,20 @@ class Hardware:
     def name(self) -> str:
         return self.gpu.name if self.gpu else "CPU"
 
+    def ranks_on_node(self, ranks: int) -> int:
+        return -(-ranks // self.nodes)
+
     def why_older_than(self, sm: int) -> str | None:
         if self.gpu and self.gpu.sm < sm:
             return f"needs sm_{sm} or newer, and the {self.name} is sm_{self.gpu.sm}"
         return None
 
 
-def find_hardware(config: Config) -> Hardware:
+def find_hardware(config: Config, nodes: int = 1) -> Hardware:
+    return replace(_find_on_node(config), nodes=nodes)
+
+
+def _find_on_node(config: Config) -> Hardware:
     named = config.hardware
     if {config.device, named.device} == {"cpu", "cuda"}:
         raise ConfigError(
@@ -74,7 +82,8 @@ def _detect(config: Config) -> Hardware | str:
             return "no GPU is visible; check CUDA_VISIBLE_DEVICES"
         if _torch_lacks_cuda():
             return "the installed torch is a CPU-only build; install a CUDA build to use the GPU"
-        cards = [_read_card(pynvml, handle) for handle in handles[: config.tp]]
+        used = handles[: config.dp * config.pp * config.tp]
+        cards = [_read_card(pynvml, handle) for handle in used]
     except pynvml.NVMLError as error:
         return f"the NVIDIA driver failed ({error})"
     finally:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from framework.architecture import Architecture, Attention, LatentAttention, Mlp, Moe, Shard
 from framework.planner.hardware import GIB, Hardware
-from framework.planner.plan import Plan
+from framework.planner.plan import ParallelPlan, Plan
 from framework.planner.weights import DTYPE_BYTES, Layout
 
 CPU_POOL_SHARE = 1 / 16  # of RAM: the CPU path shares its machine with other work
@@ -33,20 +33,21 @@ def gpu_workspace_bytes(plan: Plan, architecture: Architecture) -> int:
     """An estimate of all but weights and KV. A rank measures the real figure when it starts."""
     context = GIB * 3 // 4  # CUDA's own, with the loaded kernels and cuBLAS
     graphs = GIB // 2 if plan.cuda_graphs else 0
-    collectives = GIB if plan.tp > 1 else 0
+    collectives = GIB if plan.parallel.pp * plan.tp > 1 else 0
     return context + graphs + collectives + _step_bytes(plan, architecture)
 
 
 def _step_bytes(plan: Plan, architecture: Architecture) -> int:
     """Activations of the widest block at a full batch, logits, and the table of tokens."""
-    widest = max(_branch_values(block.branch, plan.tp) for block in architecture.blocks)
+    widest = max(_branch_values(block.branch, plan.parallel) for block in architecture.blocks)
     values = plan.scheduler.max_batch_tokens * (4 * architecture.hidden + widest)
     row_bytes = 4 * (3 * architecture.vocabulary + plan.max_len)
     return values * DTYPE_BYTES[plan.dtype] + plan.scheduler.max_running * row_bytes
 
 
-def _branch_values(branch: Attention | LatentAttention | Mlp | Moe, tp: int) -> int:
+def _branch_values(branch: Attention | LatentAttention | Mlp | Moe, parallel: ParallelPlan) -> int:
     """Values that one token holds at once inside a branch."""
+    tp = parallel.layer_ranks
     match branch:
         case Attention():
             return 2 * (branch.heads + branch.kv_heads) * branch.head_dim // tp
@@ -54,22 +55,37 @@ def _branch_values(branch: Attention | LatentAttention | Mlp | Moe, tp: int) -> 
             return 2 * branch.heads * (branch.latent_dim + branch.plain_dim + branch.rope_dim) // tp
         case Mlp():
             return 3 * branch.width // tp
-    shared = _branch_values(branch.shared, tp) if branch.shared else 0
-    return branch.routing.top_k * (3 * branch.width // tp + branch.hidden) + shared
+    shared = _branch_values(branch.shared, parallel) if branch.shared else 0
+    width = branch.width if parallel.whole_experts else branch.width // tp
+    # Every rank's tokens come in and go back, each through a send and a receive buffer.
+    exchanged = 4 * parallel.tp * branch.hidden if parallel.mode == "dp_attention" else 0
+    return branch.routing.top_k * (3 * width + branch.hidden) + shared + exchanged
+
+
+def _ranks_sharing_memory(parallel: ParallelPlan, hardware: Hardware) -> int:
+    on_node = hardware.ranks_on_node(parallel.ranks)
+    if not hardware.gpu:
+        return on_node
+    return -(-on_node // (hardware.gpu_count or 1)) if parallel.share_device else 1
 
 
 def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed: bool) -> Memory:
     architecture, page = layout.architecture, plan.cache.page_size
+    parallel, sharing = plan.parallel, _ranks_sharing_memory(plan.parallel, hardware)
     budget = int(hardware.memory_bytes * plan.memory_fraction)
-    if hardware.gpu:
-        budget = budget if hardware.free_bytes is None else min(budget, hardware.free_bytes)
-        workspace = gpu_workspace_bytes(plan, architecture)
-    else:
-        budget //= plan.tp  # the ranks share one RAM
-        workspace = _step_bytes(plan, architecture)
-    weights = layout.rank_bytes(plan.tp)
+    budget = min(budget, budget if hardware.free_bytes is None else hardware.free_bytes) // sharing
+    workspace = (gpu_workspace_bytes if hardware.gpu else _step_bytes)(plan, architecture)
     value_bytes = 1 if plan.cache.fp8 else DTYPE_BYTES[plan.dtype]
-    token_bytes = architecture.cached_values(Shard(0, plan.tp)) * value_bytes
+    shard = Shard(0, parallel.layer_ranks)
+    stages = [
+        (
+            layout.rank_bytes(parallel, stage),
+            architecture.stage(stage, parallel.pp).cached_values(shard) * value_bytes,
+        )
+        for stage in range(parallel.pp)
+    ]
+    # All stages hold the same pages, so the one with the least room decides.
+    weights, token_bytes = min(stages, key=lambda each: (budget - workspace - each[0]) / each[1])
     pool = max(0, budget - weights - workspace) // token_bytes // page * page
 
     longest = -(-plan.max_len // page) * page
@@ -78,7 +94,7 @@ def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed:
         needed = plan.cache.pool_tokens
         pool = min(pool, needed)
     elif not hardware.gpu:
-        share = int(hardware.memory_bytes * CPU_POOL_SHARE) // plan.tp // token_bytes // page * page
+        share = int(hardware.memory_bytes * CPU_POOL_SHARE) // sharing // token_bytes // page * page
         pool = min(pool, max(share, needed), plan.scheduler.max_running * longest)
     return Memory(
         budget_bytes=budget,

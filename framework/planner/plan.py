@@ -7,8 +7,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from framework.architecture import Architecture, ModelConfig, Projection
+from framework.config.schema import Routing
 
 UNQUANTIZED = "none"
+
+Dispatcher = Literal["standard", "all_to_all", "low_latency"]
+ExpertCounts = list[list[int]]  # [MoE layer][expert]: the tokens routed to it
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -53,6 +57,69 @@ class SchedulerPlan(Struct, frozen=True, kw_only=True):
     watchdog_seconds: float
 
 
+class ParallelPlan(Struct, frozen=True, kw_only=True):
+    """Ranks are numbered (replica * pp + stage) * tp + place in the stage."""
+
+    mode: Literal["tensor", "expert", "dp_attention"] = "tensor"
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    routing: Routing = "prefix_aware"
+    decode_dispatcher: Dispatcher = "standard"
+    prefill_dispatcher: Dispatcher = "standard"  # for every step that holds a prefill
+    redundant_experts: int = 0
+    expert_counts: ExpertCounts | None = None
+    share_device: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.pp * self.tp
+
+    @property
+    def sizes(self) -> str:
+        others = (f" {key}={size}" for key, size in (("pp", self.pp), ("dp", self.dp)) if size > 1)
+        return f"tp={self.tp}{''.join(others)}"
+
+    @property
+    def whole_experts(self) -> bool:
+        return self.mode != "tensor"
+
+    @property
+    def layer_ranks(self) -> int:
+        """The ranks that split attention, dense MLPs and the vocabulary."""
+        return 1 if self.mode == "dp_attention" else self.tp
+
+    @property
+    def leads(self) -> range:
+        """The ranks that have a scheduler, each with its own requests and KV pool."""
+        return range(0, self.ranks, self.pp * self.layer_ranks)
+
+    def expert_slots(self, experts: int) -> int:
+        """How many whole experts of a layer each rank holds."""
+        return -(-(experts + self.redundant_experts) // self.tp)
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """This process's place among those that torchrun started. Each starts its share of ranks."""
+
+    index: int = 0  # the first one serves
+    count: int = 1
+    local_index: int = 0  # among those on this node
+    local_count: int = 1
+    store_host: str = ""
+    store_port: int = 0
+    store_exists: bool = False  # otherwise rank 0 opens it
+    attempt: int = 0  # torchrun's store outlives a restart
+
+    @property
+    def nodes(self) -> int:
+        return max(1, self.count // self.local_count)
+
+    def ranks_of(self, index: int, ranks: int) -> range:
+        share = ranks // self.count
+        return range(index * share, (index + 1) * share)
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     served_name: str
@@ -70,5 +137,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     sampler: Backend
     cache: CachePlan
     scheduler: SchedulerPlan
-    tp: int = 1
+    parallel: ParallelPlan = ParallelPlan()
+    launch: Launch = Launch()
     reasons: dict[str, str] = {}  # by config key: why each choice was made
+
+    @property
+    def tp(self) -> int:
+        return self.parallel.tp

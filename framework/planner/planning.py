@@ -1,5 +1,7 @@
 """From a config to a plan, or to a refusal that says what would work."""
 
+from dataclasses import replace
+
 from msgspec import structs
 
 from framework.config.schema import Config
@@ -7,8 +9,12 @@ from framework.errors import ConfigError
 from framework.planner.alternatives import alternatives
 from framework.planner.assessment import Assessment, assess
 from framework.planner.hardware import find_hardware
-from framework.planner.plan import Plan
+from framework.planner.launch import check_launch
+from framework.planner.placement import read_counts
+from framework.planner.plan import Launch, Plan
 from framework.planner.source import find_source
+
+ALONE = Launch()
 
 
 class Refusal(ConfigError):
@@ -19,22 +25,25 @@ class Refusal(ConfigError):
         super().__init__(f"{cause}.\nEach of these would work:{lines}" if lines else cause)
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, launch: Launch = ALONE) -> Plan:
     """The plan to run here and now. Refusals come before any download."""
-    draft = check(config).plan
-    if draft.tp > 1:
-        raise ConfigError(f"tp={draft.tp}: the engine runs one rank so far; use tp=1, or task=plan")
+    check_launch(launch, config.dp * config.pp * config.tp)
+    return structs.replace(_plan_here(config, launch.nodes), launch=launch)
+
+
+def _plan_here(config: Config, nodes: int) -> Plan:
+    draft = check(config, nodes=nodes).plan
     if config.hardware.gpu:  # a described GPU must give way to the real one
         config = structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
     elif config.model.preset is None or draft.checkpoint.random_weights:
         return draft
     # Real weights are read by their own config.json, not by the preset's copy of it.
-    return check(config, trust_preset=draft.checkpoint.random_weights).plan
+    return check(config, trust_preset=draft.checkpoint.random_weights, nodes=nodes).plan
 
 
-def check(config: Config, *, trust_preset: bool = True) -> Assessment:
+def check(config: Config, *, trust_preset: bool = True, nodes: int = 1) -> Assessment:
     """Plan for the hardware that the config names, which need not be this machine's."""
-    hardware = find_hardware(config)
+    hardware = find_hardware(config, nodes)
     source = find_source(config, trust_preset=trust_preset)
     try:
         assessment = assess(config, source, hardware)
@@ -45,4 +54,8 @@ def check(config: Config, *, trust_preset: bool = True) -> Assessment:
         if not overrides and not config.hardware.gpu:
             cause += ". To find a machine that holds it, use task=plan hardware=h200"
         raise Refusal(cause, overrides, assessment)
+    if path := config.parallel.expert_counts:
+        counts = read_counts(path, source.architecture)
+        parallel = structs.replace(assessment.plan.parallel, expert_counts=counts)
+        return replace(assessment, plan=structs.replace(assessment.plan, parallel=parallel))
     return assessment

@@ -10,7 +10,7 @@ from framework.config.schema import Config
 from framework.planner.assessment import Assessment
 from framework.planner.declarations import declared
 from framework.planner.memory import format_bytes
-from framework.planner.plan import Quantization
+from framework.planner.plan import ParallelPlan, Quantization
 from framework.planner.roofline import roofline
 from framework.planner.weights import Layout
 
@@ -83,7 +83,7 @@ def _download_bytes(config: Config, assessment: Assessment) -> int:
     format = declared("quant", config.catalog.quant[stored.name])
     return Layout(
         source.architecture, stored, format, "float32" if wide else "bfloat16"
-    ).rank_bytes(1)
+    ).rank_bytes()
 
 
 def _checkpoint_rows(config: Config, assessment: Assessment) -> list[tuple[str, str]]:
@@ -113,6 +113,7 @@ def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         "device": plan.device,
         "dtype": plan.dtype,
         "quant": plan.quantization.name,
+        **_parallel_choices(plan.parallel),
         "ops": plan.ops.name,
         "attention": plan.attention.name,
         "moe": plan.moe.name,
@@ -127,6 +128,13 @@ def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
     return [(key, str(value), plan.reasons[key]) for key, value in values.items()]
 
 
+def _parallel_choices(parallel: ParallelPlan) -> dict[str, str]:
+    if not parallel.whole_experts:
+        return {"parallel": parallel.mode} if parallel.tp > 1 else {}
+    dispatchers = dict.fromkeys((parallel.decode_dispatcher, parallel.prefill_dispatcher))
+    return {"parallel": parallel.mode, "parallel.dispatcher": ", ".join(dispatchers)}
+
+
 def _memory_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
     plan, memory = assessment.plan, assessment.memory
     tokens = memory.pool_tokens
@@ -134,7 +142,7 @@ def _memory_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         {min(length, plan.max_len, tokens or length) for length in (2048, plan.max_len)}
     )
     requests = ", or ".join(f"{tokens // length:,} of {length:,} tokens" for length in lengths)
-    whole = f"of {format_bytes(assessment.hardware.memory_bytes)}, with tp={plan.tp}"
+    whole = f"of {format_bytes(assessment.hardware.memory_bytes)}, with {plan.parallel.sizes}"
     pool = f"{tokens:,} tokens of {format_bytes(memory.token_bytes)}"
     return [
         ("budget", format_bytes(memory.budget_bytes), whole),

@@ -29,39 +29,45 @@ def roofline(assessment: Assessment) -> Roofline | None:
     narrow = (gpu.teraflops_8bit or gpu.teraflops_16bit) * 1e12
     context = min(CONTEXT, plan.max_len)
     batch = max(1, min(plan.scheduler.max_running, assessment.memory.pool_tokens // context))
-    layout, shard = assessment.layout, Shard(0, plan.tp)
+    layout, parallel = assessment.layout, plan.parallel
+    shard, pools = Shard(0, parallel.layer_ranks), len(parallel.leads)
     architecture = layout.architecture
     projections = [(w, m) for w, m in distinct_weights(architecture) if isinstance(w, Projection)]
 
-    def weight_seconds(tokens: int, sequences: int) -> float:
+    def weight_seconds(tokens: int, sequences: int, peers: int) -> float:
+        """With `peers` KV pools that send as many tokens each to the same experts."""
         read = compute = 0.0
         for weight, moe in projections:
             if weight.split == "vocabulary" and weight != architecture.head:
                 continue  # an embedding is looked up, not multiplied
             rows = sequences if weight.split == "vocabulary" else tokens
-            copies = 1.0
-            if moe:  # tokens hit experts uniformly
-                copies = moe.experts * (1 - (1 - moe.routing.top_k / moe.experts) ** tokens)
-                rows *= moe.routing.top_k
-            read += copies * layout.bytes_of(weight, plan.tp) / bandwidth
-            flops = 2 * rows * len(weight.rows(shard)) * len(weight.columns(shard))
+            size: float = layout.bytes_of(weight, shard.size)
+            flops: float = 2 * rows * len(weight.rows(shard)) * len(weight.columns(shard))
+            if moe:  # tokens hit experts uniformly, so every rank has an equal part of the work
+                missed = (1 - moe.routing.top_k / moe.experts) ** (tokens * peers)
+                size = moe.experts * (1 - missed) * layout.bytes_of(weight, 1) / plan.tp
+                flops = 2 * rows * peers * moe.routing.top_k * weight.outputs * weight.inputs
+                flops /= plan.tp
+            read += size / bandwidth
             compute += flops / (narrow if plan.quantization.applies_to(weight) else wide)
         return max(read, compute)
 
-    def decode(sequences: int) -> int:
+    def decode(sequences: int, peers: int) -> float:
         values = sum(a.cached_values(shard) * _seen(a, context) for a in architecture.attentions)
         attention = sequences * values * DTYPE_BYTES[plan.dtype] / bandwidth
-        return round(sequences / (weight_seconds(sequences, sequences) + attention))
+        return sequences / (weight_seconds(sequences, sequences, peers) + attention)
 
-    tokens = plan.scheduler.max_batch_tokens
+    tokens, peers = plan.scheduler.max_batch_tokens, pools // parallel.dp
     flops = sum(_pair_flops(a) * _seen(a, context // 2) for a in architecture.attentions)
-    seconds = weight_seconds(tokens, -(-tokens // context)) + tokens * flops / plan.tp / wide
+    seconds = weight_seconds(tokens, -(-tokens // context), peers)
+    seconds += tokens * flops / shard.size / wide
+    busy = pools * parallel.pp  # steps that run at once
     return Roofline(
         context=context,
-        batch=batch,
-        prefill=round(tokens / seconds),
-        decode_alone=decode(1),
-        decode_batched=decode(batch),
+        batch=batch * pools,
+        prefill=round(busy * tokens / seconds),
+        decode_alone=round(decode(1, 1)),
+        decode_batched=round(busy * decode(-(-batch // parallel.pp), peers)),
     )
 
 

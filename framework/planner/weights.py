@@ -17,9 +17,10 @@ from framework.architecture import (
 from framework.architecture.tensors import Weight
 from framework.errors import ConfigError
 from framework.planner.formats import Format, Unquantized
-from framework.planner.plan import Quantization
+from framework.planner.plan import ParallelPlan, Quantization
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ONE_RANK = ParallelPlan()
 
 
 def distinct_weights(architecture: Architecture) -> Iterator[tuple[Weight, Moe | None]]:
@@ -44,9 +45,14 @@ class Layout:
     format: type[Format]
     dtype: str
 
-    def rank_bytes(self, tp: int) -> int:
-        weights = distinct_weights(self.architecture)
-        return sum(self.bytes_of(w, tp) * (moe.experts if moe else 1) for w, moe in weights)
+    def rank_bytes(self, parallel: ParallelPlan = ONE_RANK, stage: int = 0) -> int:
+        total = 0
+        for weight, moe in distinct_weights(self.architecture.stage(stage, parallel.pp)):
+            if moe and parallel.whole_experts:
+                total += self.bytes_of(weight, 1) * parallel.expert_slots(moe.experts)
+            else:
+                total += self.bytes_of(weight, parallel.layer_ranks) * (moe.experts if moe else 1)
+        return total
 
     def bytes_of(self, weight: Weight, tp: int) -> int:
         value_bytes = DTYPE_BYTES[self.dtype]
@@ -59,9 +65,14 @@ class Layout:
         bias = rows * value_bytes if weight.bias else 0
         return self._format_of(weight).matrix_bytes(rows, columns, value_bytes) + bias
 
-    def why_unsplittable(self, tp: int) -> str | None:
+    def why_unsplittable(self, parallel: ParallelPlan) -> str | None:
+        tp = parallel.layer_ranks
         shard = Shard(0, tp)
-        for weight, _ in distinct_weights(self.architecture):
+        for weight, moe in distinct_weights(self.architecture):
+            if moe and parallel.whole_experts:
+                if parallel.tp > moe.experts:
+                    return f"is more than the {moe.experts} experts of {moe.name}"
+                continue
             if not isinstance(weight, Projection) or weight.split is None:
                 continue
             by_inputs = weight.split == "inputs"

@@ -18,7 +18,7 @@ def adjust(
     tables: Tables,
     masks: dict[int, bytes],
 ) -> None:
-    """Change `logits` in place. Its row i belongs to table row `rows[i]`, of `lengths[i]` tokens."""
+    """Change `logits` in place. Its row i is table row `rows[i]`, of `lengths[i]` tokens."""
     penalized, places = [], []
     tokens: list[int] = []
     biases: list[float] = []

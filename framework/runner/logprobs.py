@@ -10,7 +10,7 @@ from framework.runner.tables import to_device
 
 
 class Scores:
-    """For each row of `logits`: its token's logprob, the likeliest tokens, and the asked-for ones."""
+    """For each row of `logits`: its token's logprob, the likeliest and the asked-for tokens."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, wishes: Sequence[LogprobsRequest]) -> None:
         self._wishes = wishes

@@ -58,9 +58,11 @@ class Pending:
 class Reporter:
     """Prompt logprobs, pooled states and chosen experts, from the last forward pass."""
 
-    def __init__(self, model: Decoder, hidden: Tensor, expert_ids: Tensor) -> None:
+    def __init__(self, model: Decoder, hidden: Tensor, expert_ids: Tensor, top_k: int) -> None:
         self._model, self._hidden, self._expert_ids = model, hidden, expert_ids
         self._sums: dict[int, Tensor] = {}  # by row, for mean pooling
+        self.top_k = top_k
+        self.earlier: Tensor | None = None  # the experts that earlier stages chose
 
     def report(
         self, pending: Pending, index: int, request: Submit, row: int, start: int, tokens: range
@@ -100,12 +102,17 @@ class Reporter:
         self._sums[row] = total
         return self._sums.pop(row) / len(request.prompt) if complete else None
 
-    def _experts(self, tokens: range) -> Callable[[], list[list[list[int]]]]:
-        layers = zip(self._model.mixtures, self._model.architecture.mixtures, strict=True)
+    def chosen_experts(self, tokens: range) -> Tensor | None:
+        """[tokens, MoE layers up to the end of this stage, top_k]; None if there are none."""
         chosen = [
-            layer.chosen(self._expert_ids, tokens.stop)[tokens.start :, : spec.routing.top_k]
-            for layer, spec in layers
+            layer.chosen(self._expert_ids, tokens.stop)[tokens.start :, None, : self.top_k]
+            for layer in self._model.mixtures
         ]
-        if not chosen:
+        if self.earlier is not None:
+            chosen.insert(0, self.earlier[tokens.start : tokens.stop])
+        return torch.cat(chosen, dim=1) if chosen else None
+
+    def _experts(self, tokens: range) -> Callable[[], list[list[list[int]]]]:
+        if (chosen := self.chosen_experts(tokens)) is None:
             return lambda: [[] for _ in tokens]
-        return torch.stack(chosen, dim=1).to("cpu", non_blocking=True).tolist
+        return chosen.to("cpu", non_blocking=True).tolist

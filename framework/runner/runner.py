@@ -9,14 +9,17 @@ import torch
 from framework.architecture import LatentAttention
 from framework.layers.context import Batch
 from framework.layers.decoder import Decoder
-from framework.planner.plan import Plan
+from framework.planner.plan import ExpertCounts, Plan
+from framework.protocol import ExpertLoad
 from framework.runner.arrangement import arrange
+from framework.runner.balance import Balancer
 from framework.runner.embeddings import ContentHash, supply
 from framework.runner.graphs import Buckets, Graphs
 from framework.runner.inputs import Inputs
 from framework.runner.profiler import Profiler
 from framework.runner.reports import Pending, Reporter
 from framework.runner.sampler import Sampler
+from framework.runner.stage import Stage
 from framework.runner.tables import Tables
 from framework.scheduler.step import Step
 from kernels.attention.interface import Geometry, Sequences, Shape
@@ -38,14 +41,22 @@ def _geometry(model: Decoder, plan: Plan) -> Geometry:
 
 class Runner:
     def __init__(
-        self, model: Decoder, plan: Plan, attention: ModuleType, sampler: ModuleType, padded: bool
+        self,
+        model: Decoder,
+        plan: Plan,
+        attention: ModuleType,
+        sampler: ModuleType,
+        padded: bool,
+        rank: int = 0,
+        stage: Stage | None = None,
     ) -> None:
         """With `padded`, steps take one of a few shapes, which can be compiled and captured."""
         self.model, self.device = model, model.context.device
         architecture, limits = model.architecture, plan.scheduler
         self.geometry = _geometry(model, plan)
         self.attention = attention.Backend(self.geometry)
-        self._padded = padded
+        self._padded, self._stage = padded, stage
+        self._dispatchers = plan.parallel.decode_dispatcher, plan.parallel.prefill_dispatcher
         self._cache_dtype = torch.float8_e4m3fn if plan.cache.fp8 else self.geometry.dtype
         self.buckets = Buckets(limits.max_running, limits.max_batch_tokens)
         self.graphs = Graphs()
@@ -58,9 +69,11 @@ class Runner:
         pairs = limits.max_batch_tokens * max((m.router.choices for m in model.mixtures), default=0)
         self._expert_ids = self._zeros(len(model.mixtures), pairs + -pairs % 4, dtype=torch.int32)
         self.sampler = Sampler(model, sampler, self.tables, self._inputs.draws, self.hidden)
-        self._reporter = Reporter(model, self.hidden, self._expert_ids)
+        top_k = max((m.routing.top_k for m in plan.checkpoint.architecture().mixtures), default=0)
+        self._reporter = Reporter(model, self.hidden, self._expert_ids, top_k)
+        self.balancer = Balancer(model, self._expert_ids) if plan.parallel.whole_experts else None
         self.hash_embeddings = ContentHash(architecture.hidden, self.device)
-        profiler = Profiler(model.context.group.shard.rank)
+        profiler = Profiler(rank)
         self.start_profile, self.stop_profile = profiler.start, profiler.stop
         self._launched: tuple[Sequences, np.ndarray, np.ndarray]
         self.allocate_cache(pages=0)
@@ -77,20 +90,35 @@ class Runner:
 
     def forward(self, step: Step) -> None:
         self.tables.update(step)
+        if idle := not step.rows:  # the other ranks need this one's experts
+            rows = [self.tables.padding_row]
+            step = Step(rows=rows, starts=[0], counts=[1], samples=[False], agreed=step.agreed)
         sequences, order = arrange(step, self.tables)
         drawing = np.flatnonzero(np.array(step.samples)[order])
         shape = Shape(sum(step.counts), sequences.decodes < len(order))
+        if step.agreed:
+            shape = self._shape_with_peers(shape, Shape(*step.agreed))
         if self._padded:
             shape = self.buckets.shape_for(*shape)
         self._inputs.send(shape, sequences, drawing)
+        if idle:
+            self._inputs.tokens(shape).live.zero_()
         if self.tables.supplies[sequences.rows].any():
             supply(self.hidden, sequences, self.tables)
+        if self._stage:
+            self._stage.take(step, self.hidden[: shape.tokens], self.tables, self._reporter)
         self.graphs.run(self.run_model, shape)
+        if self._stage:
+            self._stage.give(step, self.hidden[: shape.tokens], self.tables, self._reporter)
+        if self.balancer:
+            self.balancer.count(shape.tokens)
         self._launched = sequences, order, drawing
 
     def sample(self, masks: dict[int, bytes]) -> Pending:
         sequences, order, drawing = self._launched
         pending = Pending(len(order))
+        if not self.model.architecture.has_head:
+            return pending
         if len(drawing):
             self._draw(pending, masks)
         for at in np.flatnonzero(self.tables.reports[sequences.rows]).tolist():
@@ -112,9 +140,26 @@ class Runner:
             self._rope.gain,
         )
         work = self.attention.bind(shape, inputs.attention, inputs.positions, tables.pages)
-        batch = Batch(inputs.live, slots, angles, work, self.cache, self._expert_ids)
+        dispatcher = self._dispatchers[shape.mixed]
+        batch = Batch(inputs.live, slots, angles, work, self.cache, self._expert_ids, dispatcher)
         embedded = self.model.embed(ids, self.hidden)
         self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
+
+    def sizes_vary(self, shape: Shape) -> bool:
+        """Whether the host waits for the routers in such a step, which rules out a graph."""
+        return self._dispatchers[shape.mixed] == "all_to_all"
+
+    def count_experts(self) -> list[ExpertLoad]:
+        assert self.balancer
+        return self.balancer.loads()
+
+    def place_experts(self, counts: ExpertCounts) -> None:
+        assert self.balancer
+        self.balancer.place(counts)
+
+    def _shape_with_peers(self, own: Shape, agreed: Shape) -> Shape:
+        """All ranks use one dispatcher, and most dispatchers want as many tokens from each."""
+        return agreed._replace(tokens=own.tokens) if self.sizes_vary(agreed) else agreed
 
     def _draw(self, pending: Pending, masks: dict[int, bytes]) -> None:
         sequences, order, drawing = self._launched

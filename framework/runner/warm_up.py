@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from framework.errors import ConfigError
+from framework.layers.moe import MoeLayer
 from framework.planner.plan import Plan
 from framework.protocol import LogprobsRequest, Sampling, Submit
 from framework.runner.runner import Runner
@@ -21,8 +22,14 @@ def rehearse(runner: Runner) -> None:
     blocks = runner.model.distinct_blocks()
     for shape in runner.buckets.shapes():
         runner.run_model(shape, blocks)
-    for filtered in (False, True):
-        runner.sampler.draw_plain(1, filtered)
+    if any(map(runner.sizes_vary, runner.buckets.shapes())):  # any number of tokens may arrive
+        layers = [runner.model.branches[block] for block in blocks]
+        for layer, shape in itertools.product(layers, runner.buckets.shapes()):
+            if isinstance(layer, MoeLayer) and layer.spread:
+                layer.spread.rehearse(shape.tokens)
+    if runner.model.architecture.has_head:
+        for filtered in (False, True):
+            runner.sampler.draw_plain(1, filtered)
 
 
 def _heaviest_step(plan: Plan) -> Step:
@@ -67,6 +74,11 @@ def measure_workspace(runner: Runner, plan: Plan) -> int:
 def affordable_pages(runner: Runner, plan: Plan, workspace: int, free_at_start: int) -> int:
     free, total = torch.cuda.mem_get_info()
     own = max(free_at_start - free, torch.cuda.memory_reserved()) + CONTEXT_BYTES
+    if plan.parallel.share_device:  # what is free says nothing of this rank alone
+        on_node = -(-plan.parallel.ranks // plan.launch.nodes)
+        sharing = -(-on_node // torch.cuda.device_count())
+        free, total = free // sharing, total // sharing
+        own = torch.cuda.memory_reserved() + CONTEXT_BYTES
     page_bytes, page_size = runner.cache[:, :, 0].nbytes, plan.cache.page_size
     available = free - SPARE_BYTES - workspace
     if (wanted := plan.cache.pool_tokens) is not None:
@@ -87,6 +99,9 @@ def affordable_pages(runner: Runner, plan: Plan, workspace: int, free_at_start: 
 
 def capture_graphs(runner: Runner) -> None:
     for shape in filter(runner.attention.captures, runner.buckets.shapes()):
-        runner.graphs.capture(runner.run_model, shape)
+        if not runner.sizes_vary(shape):
+            runner.graphs.capture(runner.run_model, shape)
+    if not runner.model.architecture.has_head:
+        return
     for count, filtered in itertools.product(reversed(runner.buckets.draws), (True, False)):
         runner.graphs.capture(runner.sampler.draw_plain, count, filtered)

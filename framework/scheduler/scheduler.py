@@ -30,10 +30,15 @@ class Scheduler:
 
     A leaving sequence keeps its row and pages until the steps in flight have retired.
     Every batch from `schedule` must be run and given to `retire`, in order.
+
+    With several pipeline `stages`, a decode waits until its token has come back from the last.
+    The decodes are then spread over that many steps, so that each stage has one to work on.
     """
 
-    def __init__(self, plan: SchedulerPlan, cache: CachePlan, pool_tokens: int) -> None:
-        self._plan = plan
+    def __init__(
+        self, plan: SchedulerPlan, cache: CachePlan, pool_tokens: int, stages: int = 1
+    ) -> None:
+        self._plan, self.stages = plan, stages
         self.pool = PagePool(pool_tokens // cache.page_size, cache.page_size, cache.reuse_prefixes)
         self._free_rows = list(reversed(range(plan.max_running)))
         self._arrivals = counter()
@@ -82,8 +87,7 @@ class Scheduler:
         """The next step; None if nothing can run before a step retires or a request arrives."""
         batch = Batch()
         step = batch.step
-        self._grant_pages(step)
-        starved = bool(self._out_of_room)
+        starved = self._grant_pages(step)
         at_boundary = self._add_decodes(batch)
         budget = self._plan.max_batch_tokens - len(step.rows)
         while budget > 0:
@@ -146,8 +150,11 @@ class Scheduler:
             preemptions=self._preemptions,
         )
 
-    def _grant_pages(self, step: Step) -> None:
-        """Give a page to each decode that has filled its last, preempting if none is left."""
+    def _grant_pages(self, step: Step) -> bool:
+        """Give a page to each decode that has filled its last, preempting if none is left.
+
+        Returns whether one goes without.
+        """
         needy = self._out_of_room
         # Pages that are on their way back may be enough, so wait for those first.
         while len(needy) > self.pool.available and not self._leaving:
@@ -155,10 +162,14 @@ class Scheduler:
             self._preemptions += 1
             self._leave(max(running, key=by_turn))
             self._release_retired()
-        for sequence in sorted(needy.values(), key=by_turn)[: self.pool.available]:
+        asking, available = sorted(needy.values(), key=by_turn), self.pool.available
+        if self.stages > 1:  # a grant travels with a step, and only these make sure of one
+            asking = [sequence for sequence in asking if sequence.knows_next_input]
+        for sequence in asking[:available]:
             del needy[sequence.row]
             self.pool.grow(sequence.table)
             self._record_grant(step, sequence, len(sequence.table.pages) - 1)
+        return len(asking) > available
 
     def _add_decodes(self, batch: Batch) -> list[Sequence]:
         """Returns the sequences that this step takes to their boundary."""
@@ -166,6 +177,10 @@ class Scheduler:
         if self._out_of_room:
             ready = {row: ready[row] for row in ready if row not in self._out_of_room}
         step = batch.step
+        if self.stages > 1:
+            share = -(-len(self._decoding) // self.stages)
+            ready = dict([entry for entry in ready.items() if entry[1].knows_next_input][:share])
+            step.decoded = [sequence.tokens[-1] for sequence in ready.values()]
         batch.sequences = list(ready.values())
         step.rows = list(ready)
         step.starts = [sequence.scheduled for sequence in batch.sequences]

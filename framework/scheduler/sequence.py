@@ -55,6 +55,10 @@ class Sequence:
         self._pooled: list[float] | None = None
         self._experts: list[list[list[int]]] = []
 
+    @property
+    def knows_next_input(self) -> bool:
+        return self.scheduled < len(self.tokens)
+
     def update_keys(self) -> None:
         """Give the page table a cache key for each known token."""
         if fresh := self.tokens[self.table.keyed_positions :]:

@@ -4,7 +4,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from framework.protocol import Submit, TokenLogprobs
+from framework.planner.plan import ExpertCounts
+from framework.protocol import ExpertLoad, Submit, TokenLogprobs
 
 PADDING_PAGE = 0  # never given to a request: padded graph rows write their KV here
 NOT_A_TOKEN = -1  # sampled from a row of logits that holds NaN or has no token left
@@ -32,6 +33,11 @@ class Step(Struct, kw_only=True):
     admissions: list[Admission] = []
     # (row, index in the row's page table, pages from that index on); cached pages too.
     page_grants: list[tuple[int, int, list[int]]] = []
+    # In a pipeline, where only the last stage samples: the inputs of the leading decodes.
+    decoded: list[int] = []
+    # Under dp_attention: the most tokens in any rank's step, and whether any holds a prefill.
+    # A rank with no work of its own gets a step with no rows.
+    agreed: tuple[int, bool] | None = None
 
 
 class Extras(Struct, kw_only=True):
@@ -75,3 +81,8 @@ class Executor(Protocol):
     def start_profile(self, folder: str) -> None: ...
 
     def stop_profile(self) -> None: ...
+
+    def count_experts(self) -> list[ExpertLoad]: ...
+
+    def place_experts(self, counts: ExpertCounts) -> None:
+        """Move the experts so that these counts would load the ranks evenly, and count anew."""

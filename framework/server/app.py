@@ -10,7 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from framework.frontend.errors import CallError, shown
-from framework.server import control, info, tokens
+from framework.server import control, experts, info, tokens
 from framework.server.connection import Connection
 from framework.server.delivery import deliver
 from framework.server.openai.chat import ChatCompletions
@@ -70,6 +70,8 @@ ROUTES: list[tuple[str, tuple[str, ...], Access, Handler]] = [
     ("/continue_generation", POST, "admin", control.continue_generation),
     ("/start_profile", (*POST, "GET"), "admin", control.start_profile),
     ("/stop_profile", (*POST, "GET"), "admin", control.stop_profile),
+    ("/expert_counts", GET, "admin", experts.counts),
+    ("/rebalance_experts", POST, "admin", experts.rebalance),
 ]
 
 

@@ -72,6 +72,8 @@ async def server_info(state: State, connection: Connection) -> None:
             "model_path": plan.checkpoint.path,
             "served_model_name": plan.served_name,
             "tp_size": plan.tp,
+            "pp_size": plan.parallel.pp,
+            "dp_size": frontend.ready.replicas,
             "context_length": frontend.ready.max_len,
             "max_total_num_tokens": frontend.ready.pool_tokens,
             "max_running_requests": plan.scheduler.max_running,

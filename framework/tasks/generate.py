@@ -10,13 +10,14 @@ from msgspec import Meta, Struct, structs
 from framework.config.convert import convert
 from framework.config.schema import Config
 from framework.errors import ConfigError
+from framework.factory.nodes import plan_or_relay
 from framework.factory.service import Service
 from framework.frontend.decoding import check_plain
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
 from framework.frontend.sampling import RANGES, check_range
+from framework.planner.launch import torchrun_launch
 from framework.planner.plan import Plan
-from framework.planner.planning import make_plan
 from framework.server.batch.files import ResultFile, read_lines
 from framework.server.batch.lines import Answerer
 from framework.server.batch.run import run_batch
@@ -53,24 +54,26 @@ def run(config: Config) -> None:
         raise ConfigError(str(error)) from None
     if config.input:
         _answer_file(config, options, Path(config.input))
-    else:
-        uvloop.run(_answer_prompt(config, make_plan(config), options))
+    elif plan := plan_or_relay(config):
+        uvloop.run(_answer_prompt(config, plan, options))
 
 
 def _answer_file(config: Config, options: Options, path: Path) -> None:
-    lines = read_lines(path)
-    plan = make_plan(config)
+    lines = [] if torchrun_launch().index else read_lines(path)  # only the first node needs it
+    if (plan := plan_or_relay(config)) is None:
+        return
 
     async def answer(results: ResultFile) -> None:
         service = Service(config, plan, shared=False)
         try:
             answerer = Answerer(await service.start(), options.sampling(), options.max_tokens)
-            await run_batch(answerer, lines, results, plan.scheduler.max_running)
+            running = plan.scheduler.max_running * len(plan.parallel.leads)
+            await run_batch(answerer, lines, results, running)
         finally:
             await service.close()
 
     with ResultFile(Path(config.output) if config.output else None, lines, path) as results:
-        if not results.complete:
+        if not results.complete or plan.launch.count > 1:  # other nodes wait to be joined
             uvloop.run(answer(results))
         results.log_summary()
 

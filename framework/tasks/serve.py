@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from framework.config.schema import Config
+from framework.factory.nodes import plan_or_relay
 from framework.factory.service import Service
 from framework.planner.plan import Plan
-from framework.planner.planning import make_plan
 from framework.protocol import EngineLink
 from framework.server.ports import is_loopback, listen, url_of
 
@@ -28,7 +28,8 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 def run(config: Config) -> None:
-    uvloop.run(serve(config, make_plan(config)))
+    if plan := plan_or_relay(config):
+        uvloop.run(serve(config, plan))
 
 
 async def serve(config: Config, plan: Plan, link: EngineLink | None = None) -> None:

@@ -52,7 +52,7 @@ class Work(Protocol):
     """Causal attention for one step. The step's own keys are already in the cache."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """[tokens, heads, dim] from queries of that shape and caches [pages, kv_heads, page, dim]."""
+        """[tokens, heads, dim] from such queries and caches [pages, kv_heads, page, dim]."""
 
     def attend_latent(
         self,

@@ -6,10 +6,10 @@ from kernels.operands import CODE_LIMITS, CODE_TYPES, GROUP, SMALLEST_AMAX, Acti
 
 
 def encode(x: Tensor, encoding: Encoding) -> Activations:
-    """Quantise [tokens, width] symmetrically, so that each scale's largest value fills the range."""
+    """Quantise [tokens, width] symmetrically: each scale's largest value fills the range."""
     if encoding == "plain":
         return Activations(x)
-    tokens, width = x.shape
+    width = x.shape[1]
     group = GROUP if encoding == "fp8_group" else width
     groups = F.pad(x.float(), (0, -width % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(-1, keepdim=True).clamp_min(SMALLEST_AMAX) / CODE_LIMITS[encoding]

@@ -20,7 +20,7 @@ def _ordered(merits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _keep_best_groups(merits: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Which rows of merits [groups, experts of a group] may be chosen from. Ties go to the first."""
+    """Which rows of merits [groups, experts of a group] are eligible. The first wins a tie."""
     best, place = tl.max(merits, axis=1, return_indices=True)
     if R.group_score_terms == 2:
         members = tl.arange(0, merits.shape[1])[None, :]

@@ -23,7 +23,7 @@ class Rule:
 def route(terms: Tensor, bias: Tensor | None, live: Tensor, rule: Rule, ids: Tensor) -> Tensor:
     """Fill int32 `ids` [tokens, top_k + shared], best first, and return their float32 weights.
 
-    `terms` [tokens, terms, logits] sum to the router's logits. Tokens from `live[0]` on are padding.
+    `terms` [tokens, terms, logits] sum to the logits. Tokens from `live[0]` on are padding.
     """
     all_logits = terms.sum(1)
     logits = all_logits[:, : rule.experts]

@@ -10,7 +10,7 @@ from framework.protocol import Ready
 from tests.scheduler.paged_model import PagedModel
 
 
-def build(plan):
+def build(plan, world):
     (Path(plan.cache_dir) / "building").touch()
     match plan.served_name:
         case "refuses":

@@ -92,7 +92,7 @@ def test_the_task_reports_in_text_and_json(tmp_path, capsys):
     assert fitting["download_bytes"] == pytest.approx(675e9, rel=0.01)
     pool = fitting["kv_tokens"] * fitting["kv_bytes_per_token_per_rank"]
     used = pool + fitting["weight_bytes_per_rank"] + fitting["workspace_bytes_per_rank"]
-    assert used == pytest.approx(0.92 * 139.8 * 2**30, rel=1e-3)
+    assert used == pytest.approx(0.95 * 139.8 * 2**30, rel=1e-3)
 
     large, text = plan(f"{HEADLINE} hardware=h100")
     assert (large["fits"], large["kv_tokens"]) == (False, 0) and "It fits" not in text

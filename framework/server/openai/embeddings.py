@@ -24,6 +24,7 @@ class EmbeddingBody(Struct, kw_only=True, forbid_unknown_fields=True):
     normalize: bool = True
     cache_salt: str = ""
     priority: int = 0
+    data_parallel_rank: int | None = None
     rid: str | None = None
 
 
@@ -37,7 +38,9 @@ class Embeddings(Exchange):
         if asked.dimensions is not None:
             check_range("dimensions", asked.dimensions, 1, self.model.hidden)
         prompts = read_prompts(asked.input, "input", frontend)
-        self.jobs = pooling_jobs(prompts, asked.pooling, asked.cache_salt, asked.priority)
+        self.jobs = pooling_jobs(
+            prompts, asked.pooling, asked.cache_salt, asked.priority, asked.data_parallel_rank
+        )
         self._asked = asked
 
     def whole(self, call: Call, deltas: list[Delta]) -> Any:

@@ -23,7 +23,8 @@ _UNSUPPORTED = (
     *("lora_path", "return_hidden_states", "custom_logit_processor", "session_params"),
     *("image_data", "video_data", "audio_data"),
 )
-_MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - {"cache_salt", "priority"}
+_TOP_LEVEL = {"cache_salt", "priority", "data_parallel_rank"}
+_MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - _TOP_LEVEL
 
 
 class Inputs(Struct, kw_only=True):
@@ -34,6 +35,7 @@ class Inputs(Struct, kw_only=True):
     cache_salt: str = ""
     extra_key: str = ""  # SGLang's other way to keep caches apart
     priority: int = 0
+    data_parallel_rank: int | None = None
 
     @property
     def salt(self) -> str:
@@ -82,7 +84,7 @@ class Batch:
 
 
 def read_sampling(values: dict[str, Any], inputs: Inputs) -> Params:
-    ours = {"cache_salt": inputs.salt, "priority": inputs.priority}
+    ours = {name: getattr(inputs, name) for name in _TOP_LEVEL} | {"cache_salt": inputs.salt}
     for key, value in values.items():
         if key in SAMPLING_NAMES:
             raise RequestError(key, f"is not a sampling parameter; use {SAMPLING_NAMES[key]}")

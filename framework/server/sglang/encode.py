@@ -27,7 +27,9 @@ class Encode(Exchange):
         self.field_names = {"prompt": batch.field}
         if asked.dimensions is not None:
             check_range("dimensions", asked.dimensions, 1, self.model.hidden)
-        self.jobs = pooling_jobs(batch.prompts, asked.pooling, asked.salt, asked.priority)
+        self.jobs = pooling_jobs(
+            batch.prompts, asked.pooling, asked.salt, asked.priority, asked.data_parallel_rank
+        )
         for job, name in zip(self.jobs, batch.names, strict=True):
             job.name = name
 

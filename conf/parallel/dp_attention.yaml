@@ -1,0 +1,1 @@
+# Each rank has its own requests and KV cache, and holds whole experts.

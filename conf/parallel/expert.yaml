@@ -1,0 +1,1 @@
+# Attention is split by head, and each rank holds whole experts.

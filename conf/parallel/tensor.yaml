@@ -1,0 +1,1 @@
+# Every layer is split over the tp ranks.

@@ -1,0 +1,60 @@
+"""A rank's connections to the others, once it has joined them."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from framework.parallel.collectives import DistributedGroup, Pipe
+from framework.parallel.group import Group
+from framework.parallel.hosts import Meeting, Wire
+from framework.planner.plan import Plan
+
+# Ranks may wait long for one that downloads. It is the supervisor that notices a stuck rank.
+PATIENCE = timedelta(days=7)
+
+
+class World:
+    def __init__(self, plan: Plan, rank: int, store: dist.Store) -> None:
+        parallel = plan.parallel
+        tp, pp = parallel.tp, parallel.pp
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=parallel.ranks, timeout=PATIENCE
+        )
+        self.rank, self.stage = rank, rank // tp % pp
+        assert dist.group.WORLD is not None
+        self.everyone = Meeting(dist.group.WORLD)
+        self.replica: Meeting
+        self.group = Group()  # the ranks of this stage
+        self.orders: dict[int, Wire] = {}  # by stage: from the lead to its ranks
+        self.results: Wire | None = None  # from the last stage's first rank to the lead
+        self.inlet: Pipe | None = None
+        self.outlet: Pipe | None = None
+
+        # torch wants every rank to ask for every group, in one order.
+        backend = "nccl" if plan.device == "cuda" else "gloo"
+        for lead in range(0, parallel.ranks, pp * tp):
+            stages = [range(lead + stage * tp, lead + (stage + 1) * tp) for stage in range(pp)]
+            if ranks := self._connect(range(lead, lead + pp * tp)):
+                self.replica = Meeting(ranks)
+            for stage, members in enumerate(stages):
+                if ranks := self._connect(members, backend):
+                    self.group = DistributedGroup(ranks)
+                if parallel.mode != "dp_attention" and (ranks := self._connect([lead, *members])):
+                    self.orders[stage] = Wire(ranks, lead)
+            if ranks := self._connect([lead, stages[-1][0]]):
+                self.results = Wire(ranks, stages[-1][0])
+            for sender in range(lead, stages[-1][0]):
+                if ranks := self._connect([sender, sender + tp], backend):
+                    if rank == sender:
+                        self.outlet = Pipe(ranks, depth=pp + 1)
+                    else:
+                        self.inlet = Pipe(ranks, depth=pp + 1)
+
+    def _connect(self, members: Sequence[int], backend: str = "gloo") -> dist.ProcessGroup | None:
+        """A group of these ranks, unless this rank is not in it, or would be alone."""
+        distinct = sorted(set(members))
+        if len(distinct) == 1:
+            return None
+        ranks = dist.new_group(distinct, PATIENCE, backend)
+        return ranks if self.rank in distinct else None

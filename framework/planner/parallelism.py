@@ -1,0 +1,132 @@
+"""Choosing how the model is spread over ranks, and refusing spreads that cannot work."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from framework.config.schema import Config
+from framework.errors import ConfigError
+from framework.planner.hardware import Hardware
+from framework.planner.plan import Dispatcher, ParallelPlan
+from framework.planner.weights import Layout
+
+MOST_CPU_RANKS = 64  # on one machine: each is a process with its own torch
+
+
+def choose_parallelism(
+    config: Config, layout: Layout, hardware: Hardware
+) -> tuple[ParallelPlan, dict[str, str]]:
+    """The plan, and the reasons for it by config key."""
+    asked, architecture = config.parallel, layout.architecture
+    if asked.name in ("expert", "dp_attention") and not architecture.mixtures:
+        instead = f"dp={config.tp} tp=1" if asked.name == "dp_attention" else "parallel=tensor"
+        raise ConfigError(f"parallel={asked.name} needs a model with experts; use {instead}")
+    if config.pp > architecture.layers:
+        layers = architecture.layers
+        raise ConfigError(
+            f"pp={config.pp} is more than the model's layers; pp can be 1 to {layers}"
+        )
+    if asked.name == "dp_attention" and config.pp > 1:
+        raise ConfigError(f"pp={config.pp} cannot be combined with parallel=dp_attention; use pp=1")
+    plan, reason = _choose_mode(config, layout)
+    _check_expert_keys(config, plan, layout)
+    _check_devices(plan, hardware)
+    decode, prefill, why = _choose_dispatchers(config, plan)
+    plan = structs.replace(plan, decode_dispatcher=decode, prefill_dispatcher=prefill)
+    return plan, {"parallel": reason, "parallel.dispatcher": why}
+
+
+def _expert_keys(config: Config) -> list[str]:
+    """The keys in use that only whole experts can honour."""
+    asked = config.parallel
+    used = {
+        "parallel.dispatcher": asked.dispatcher != "auto",
+        "parallel.redundant_experts": asked.redundant_experts,
+        "parallel.expert_counts": asked.expert_counts,
+    }
+    return [key for key, value in used.items() if value]
+
+
+def _candidates(config: Config, layout: Layout, tp: int) -> Iterator[ParallelPlan]:
+    asked = config.parallel
+    plan = ParallelPlan(
+        mode="tensor" if asked.name == "auto" else asked.name,
+        tp=tp,
+        pp=config.pp,
+        dp=config.dp,
+        routing=asked.routing,
+        redundant_experts=asked.redundant_experts,
+        share_device=asked.share_device,
+    )
+    may_switch = asked.name == "auto" and layout.architecture.mixtures
+    if not (may_switch and _expert_keys(config)):
+        yield plan
+    if may_switch:
+        yield structs.replace(plan, mode="expert")
+
+
+def _choose_mode(config: Config, layout: Layout) -> tuple[ParallelPlan, str]:
+    refusal = None
+    for plan in _candidates(config, layout, config.tp):
+        if why := layout.why_unsplittable(plan):
+            refusal = why
+        elif config.parallel.name != "auto":
+            return plan, "as configured"
+        elif plan.mode == "tensor":
+            return plan, "every layer can be split" if plan.tp > 1 else "there is nothing to split"
+        elif refusal:
+            return plan, f"parallel=tensor {refusal}"
+        else:
+            return plan, f"{_expert_keys(config)[0]} needs whole experts"
+    architecture = layout.architecture
+    most = max(attention.heads for attention in architecture.attentions)
+    if config.parallel.name == "dp_attention":
+        experts = min(mixture.experts for mixture in architecture.mixtures)
+        raise ConfigError(f"tp={config.tp} {refusal}; tp can be 1 to {experts}")
+    sizes = [
+        str(tp)
+        for tp in range(1, most + 1)
+        if not all(map(layout.why_unsplittable, _candidates(config, layout, tp)))
+    ]
+    raise ConfigError(f"tp={config.tp} {refusal}; tp can be {', '.join(sizes)}")
+
+
+def _check_expert_keys(config: Config, plan: ParallelPlan, layout: Layout) -> None:
+    mixtures = layout.architecture.mixtures
+    if (keys := _expert_keys(config)) and not plan.whole_experts:
+        remedy = "use parallel=expert" if mixtures else "this model has none, so leave it out"
+        raise ConfigError(f"{keys[0]} is for ranks that hold whole experts; {remedy}")
+    most = min((mixture.experts * (plan.tp - 1) for mixture in mixtures), default=0)
+    if plan.redundant_experts > most:
+        raise ConfigError(
+            f"parallel.redundant_experts={plan.redundant_experts} would give a rank an expert "
+            f"twice at tp={plan.tp}; use at most {most}"
+        )
+
+
+def _check_devices(plan: ParallelPlan, hardware: Hardware) -> None:
+    on_node = hardware.ranks_on_node(plan.ranks)
+    if hardware.gpu and not plan.share_device:
+        if hardware.gpu_count is not None and on_node > hardware.gpu_count:
+            where = f" on each of {hardware.nodes} nodes" if hardware.nodes > 1 else ""
+            raise ConfigError(
+                f"{plan.sizes} needs {on_node} GPUs{where}, and {hardware.gpu_count} can be seen; "
+                "keep "
+                f"dp * pp * tp at {hardware.gpu_count * hardware.nodes} or less, add nodes with "
+                "torchrun, or test with parallel.share_device=true"
+            )
+    elif on_node > MOST_CPU_RANKS:
+        raise ConfigError(
+            f"{plan.sizes} would start {on_node} processes on one machine; keep dp * pp * tp at "
+            f"{MOST_CPU_RANKS * hardware.nodes} or less"
+        )
+
+
+def _choose_dispatchers(config: Config, plan: ParallelPlan) -> tuple[Dispatcher, Dispatcher, str]:
+    """For steps that only decode, and for the others."""
+    asked = config.parallel.dispatcher
+    if asked != "auto":
+        return asked, asked, "as configured"
+    if plan.mode == "dp_attention" and plan.tp > 1:
+        return "low_latency", "all_to_all", "graphs for decode, and the fewest bytes for prefill"
+    return "standard", "standard", "every rank already has every token"
