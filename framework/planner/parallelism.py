@@ -111,9 +111,8 @@ def _check_devices(plan: ParallelPlan, hardware: Hardware) -> None:
             where = f" on each of {hardware.nodes} nodes" if hardware.nodes > 1 else ""
             raise ConfigError(
                 f"{plan.sizes} needs {on_node} GPUs{where}, and {hardware.gpu_count} can be seen; "
-                "keep "
-                f"dp * pp * tp at {hardware.gpu_count * hardware.nodes} or less, add nodes with "
-                "torchrun, or test with parallel.share_device=true"
+                f"keep dp * pp * tp at {hardware.gpu_count * hardware.nodes} or less, add nodes "
+                "with torchrun, or test with parallel.share_device=true"
             )
     elif on_node > MOST_CPU_RANKS:
         raise ConfigError(
