@@ -8,6 +8,8 @@ defaults:
   - moe: auto
   - sampler: auto
   - cache: radix
+  - speculative: none
+  - lora: none
   - hardware: auto
   - parallel: auto
   - workload: chat
@@ -22,7 +24,7 @@ dp: 1                    # replicas behind one port, of pp * tp ranks each
 memory_fraction: 0.95    # of the whole GPU (or RAM), for weights, KV pool and workspace
 cuda_graphs: true        # replay steps as CUDA graphs where the backends allow it
 seed: 0                  # for random weights
-cache_dir: ~/.cache/partita  # compiled kernels
+cache_dir: ~/.cache/partita  # compiled kernels, tuned tables and check results
 prompt: null             # the text for task=generate, taken literally
 input: null              # a JSONL file of requests for task=generate
 output: null             # the task's result file
@@ -39,10 +41,27 @@ model:
   config_overrides: {}   # laid over config.json
   generation_overrides: {}  # laid over generation_config.json
 
+quant:
+  scheme: null           # a variant of the format; null: its usual one
+
 cache:
   dtype: auto            # auto: the model's; fp8 halves the bytes of a 16-bit cache
   page_size: null        # tokens a page, a power of two; null: 16 on the CPU, 64 on a GPU
   pool_tokens: null      # null: what memory_fraction leaves on a GPU, a 16th of RAM on the CPU
+  eviction: lru          # which cached page goes first: the least recently or least often used
+  host_gb: null          # each rank's host tier; needs cache=hierarchical
+  write_policy: write_through  # when a page is copied to the host tier
+  events: null           # a ZeroMQ address on which to publish KV events
+
+speculative:
+  path: null             # the draft's folder or hub id, for eagle and eagle3
+  tokens: 4              # the most draft tokens for a request in one step
+  adaptive: true         # draft fewer, or none, when acceptance is low or the load is high
+
+lora:
+  adapters: {}           # name: folder, for the adapters to load at start-up
+  slots: 8               # adapters on the device, and so in one batch
+  max_rank: 64           # of any adapter
 
 parallel:
   routing: prefix_aware  # how a request finds its replica
@@ -54,5 +73,6 @@ parallel:
 scheduler:
   max_batch_tokens: null  # tokens in one step; null: 8192 on a GPU, 512 on the CPU
   max_running: null      # requests in one step; null: 256 on a GPU, 32 on the CPU
+  order: fcfs            # of waiting requests with one priority
   max_queued: 4096       # waiting requests; more are turned away
   watchdog_seconds: 120  # a rank that is silent for this long ends the run

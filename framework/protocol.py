@@ -18,6 +18,8 @@ Operation = Literal[
     "stop_profile",
     "count_experts",
     "place_experts",
+    "load_adapter",
+    "unload_adapter",
 ]
 
 
@@ -60,6 +62,7 @@ class Submit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     embeddings: bytes | None = None  # float32 [len(prompt), hidden], in place of token lookups
     return_experts: bool = False
     cache_salt: str = ""
+    adapter: int = 0  # the id of a loaded LoRA adapter; 0 is the base model
     priority: int = 0  # lower runs first
     replica: int | None = None  # below `Ready.replicas`; None leaves the choice to the router
 
@@ -68,6 +71,13 @@ class Abort(Struct, frozen=True, tag=True):
     """End these sequences with "abort". Unknown and finished ids are ignored."""
 
     ids: list[int]
+
+
+class AdapterFolder(Struct, frozen=True):
+    """The argument of load_adapter, as JSON. That of unload_adapter is the id alone."""
+
+    id: int  # never used again, since it is part of the prefix cache's key
+    path: str
 
 
 class Control(Struct, frozen=True, tag=True):
@@ -107,11 +117,16 @@ class Stats(Struct, frozen=True, kw_only=True, array_like=True):
     held_pages: int = 0  # in use by requests; 0 whenever the engine is idle
     cached_pages: int = 0  # held by the prefix cache alone, so free to evict
     total_pages: int = 0
+    host_cached_pages: int = 0
+    host_total_pages: int = 0
     # Totals since start-up.
     steps: int = 0
     computed_prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     preemptions: int = 0
+    host_loaded_tokens: int = 0  # brought back from the host tier
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 class Progress(Struct, frozen=True, tag=True):

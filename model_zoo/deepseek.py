@@ -1,13 +1,18 @@
 """DeepSeek V2, V3 and R1: latent attention, and routed experts beside shared ones."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from framework.architecture import (
     Architecture,
+    Attention,
+    Block,
+    Draft,
     LatentAttention,
     Mlp,
     ModelConfig,
     Moe,
+    Projection,
     Rope,
     Routing,
 )
@@ -18,14 +23,34 @@ GROUP_SCORE_TERMS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
 def describe(config: ModelConfig) -> Architecture:
-    return replace(llama.decoder(config, attention, feed_forward), unused=draft_layers(config))
+    return with_prediction_layer(config, attention)
 
 
-def draft_layers(config: ModelConfig) -> tuple[str, ...]:
-    """The multi-token prediction layers, which are stored after the model's own."""
-    first = config.size("num_hidden_layers")
-    count = config.get("num_nextn_predict_layers") or 1
-    return tuple(rf"model\.layers\.{layer}\..*" for layer in range(first, first + count))
+def with_prediction_layer(
+    config: ModelConfig, attention_of: Callable[[ModelConfig, int], Attention | LatentAttention]
+) -> Architecture:
+    """Multi-token prediction layers are stored after the model's own. The first one drafts."""
+    first, count = config.size("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    layers = range(first, first + (count or 1))
+    hidden, prefix = config.size("hidden_size"), f"model.layers.{first}"
+    draft = Draft(
+        embedding_norm=llama.norm(config, f"{prefix}.enorm"),
+        state_norm=llama.norm(config, f"{prefix}.hnorm"),
+        join=Projection(f"{prefix}.eh_proj", hidden, 2 * hidden, quantizable=False),
+        attention_norm=llama.norm(config, f"{prefix}.input_layernorm"),
+        attention=attention_of(config, first),
+        feed_forward=Block(
+            llama.norm(config, f"{prefix}.post_attention_layernorm"), feed_forward(config, first)
+        ),
+        final_norm=llama.norm(config, f"{prefix}.shared_head.norm"),
+        normed_state=True,
+        unused=(".*",),  # the model's own tensors
+    )
+    return replace(
+        llama.decoder(config, attention_of, feed_forward),
+        unused=tuple(rf"model\.layers\.{layer}\..*" for layer in layers),
+        draft=draft if count else None,
+    )
 
 
 def attention(config: ModelConfig, layer: int) -> LatentAttention:

@@ -8,8 +8,7 @@ from model_zoo import deepseek, llama
 
 def describe(config: ModelConfig) -> Architecture:
     config = ModelConfig({"partial_rotary_factor": 0.5} | config.values)
-    plain = llama.decoder(config, attention, deepseek.feed_forward)
-    return replace(plain, unused=deepseek.draft_layers(config))
+    return deepseek.with_prediction_layer(config, attention)
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:

@@ -5,7 +5,7 @@ splits, the layers are built from it, and the loader expects exactly its tensors
 """
 
 from framework.architecture.attention import Attention, LatentAttention
-from framework.architecture.decoder import Architecture, Block
+from framework.architecture.decoder import Architecture, Block, Draft
 from framework.architecture.feed_forward import Mlp, Moe, Routing
 from framework.architecture.model_config import ModelConfig
 from framework.architecture.rope import Rope
@@ -15,6 +15,7 @@ __all__ = [
     "Architecture",
     "Attention",
     "Block",
+    "Draft",
     "LatentAttention",
     "Mlp",
     "ModelConfig",

@@ -24,6 +24,7 @@ class Attention:
     qk_norm_eps: float | None = None  # None: queries and keys are not normed
     window: int | None = None  # a token sees itself and the `window - 1` before it
     soft_cap: float | None = None
+    inputs: int | None = None  # of queries, keys and values, if that is not `hidden`
 
     @property
     def qkv(self) -> tuple[Projection, ...]:
@@ -31,7 +32,7 @@ class Attention:
             Projection(
                 f"{self.name}.{part}_proj",
                 heads * self.head_dim,
-                self.hidden,
+                self.inputs or self.hidden,
                 split="outputs",
                 heads=heads,
                 bias=self.qkv_bias,

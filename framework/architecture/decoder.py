@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from framework.architecture.attention import Attention, LatentAttention
 from framework.architecture.feed_forward import Mlp, Moe
-from framework.architecture.tensors import Norm, Projection, Shard, Weight
+from framework.architecture.tensors import Norm, Projection, Shard, Vector, Weight
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,44 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Draft:
+    """One layer that guesses token t + 2 from the model's state at t and the token t + 1.
+
+    Its input is [embedding_norm(embedding), state_norm(state)]. `join` makes the residual from
+    that; without one, attention reads it as it is, and the state is the residual.
+    """
+
+    taps: tuple[int, ...] = ()  # the layers whose inputs `fuse` reads; none: the final state
+    fuse: Projection | None = None
+    embedding: Projection | None = None  # None: the model's
+    embedding_norm: Norm | None = None
+    state_norm: Norm | None = None
+    join: Projection | None = None
+    normed_residual: bool = False  # without `join`: the residual starts after `state_norm`
+    attention_norm: Norm | None = None
+    attention: Attention | LatentAttention
+    feed_forward: Block
+    final_norm: Norm | None = None
+    normed_state: bool = False  # the next guess takes its state after `final_norm`
+    head: Projection | None = None  # None: the model's
+    offsets: Vector | None = None  # row i of the head is the token i + offsets[i]
+    unused: tuple[str, ...] = ()
+    renames: tuple[tuple[str, str], ...] = ()
+    tied_head: ClassVar[bool] = False
+
+    @property
+    def mixtures(self) -> list[Moe]:
+        return [branch] if isinstance(branch := self.feed_forward.branch, Moe) else []
+
+    def weights(self) -> Iterator[Weight]:
+        yield from filter(None, (self.fuse, self.embedding, self.join, self.head, self.offsets))
+        norms = (self.embedding_norm, self.state_norm, self.attention_norm, self.final_norm)
+        yield from filter(None, norms)
+        yield from self.attention.weights()
+        yield from self.feed_forward.weights()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     vocabulary: int
     hidden: int
@@ -34,6 +73,7 @@ class Architecture:
     logit_soft_cap: float | None = None
     unused: tuple[str, ...] = ()  # regular expressions for tensors that are harmless to skip
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in tensor names, and ours
+    draft: Draft | None = None  # its own multi-token prediction layer
     # A pipeline stage lacks one end or both.
     has_embedding: bool = True
     has_head: bool = True

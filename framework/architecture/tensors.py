@@ -69,6 +69,7 @@ class Vector:
 
     name: str
     size: int
+    integers: bool = False  # as stored
 
 
 Weight = Projection | Norm | Vector

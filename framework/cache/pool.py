@@ -32,12 +32,12 @@ class PageTable:
 
 
 class PagePool:
-    def __init__(self, total: int, page_size: int, reuse_prefixes: bool) -> None:
+    def __init__(self, total: int, page_size: int, reuse_prefixes: bool, lfu: bool = False) -> None:
         self.total = total
         self.page_size = page_size
         self.reuse_prefixes = reuse_prefixes
         self._free = list(range(total, 0, -1))  # page 0 is for padding
-        self._tree = RadixTree()
+        self._tree = RadixTree(by_frequency=lfu)
 
     @property
     def cached(self) -> int:
@@ -65,7 +65,12 @@ class PagePool:
         self._tree.pin(path)
         table.awaited = 0
         table.path = path
-        table.pages = [node.page for node in path] + self._take(wanted - len(path))
+        self._fill(table, wanted, reusable)
+        return len(table.path) * self.page_size
+
+    def reach(self, table: PageTable, reusable: int) -> int:
+        """How many positions an empty table would find on the device now."""
+        path = self._tree.match(table.namespace, self._contents(table, reusable))
         return len(path) * self.page_size
 
     def grow(self, table: PageTable) -> None:
@@ -80,7 +85,7 @@ class PagePool:
                 # Pinning the tree's copy beside our own would hold two pages for one, and a
                 # request as long as the pool could not finish. `release` shares the rest.
                 return
-            table.path.append(self._tree.insert(parent, content, table.pages[len(table.path)]))
+            table.path.append(self._insert(parent, content, table.pages[len(table.path)]))
 
     def release(self, table: PageTable, positions: int) -> None:
         """Empty the table. Whole pages within the first `positions` stay in the cache."""
@@ -88,17 +93,17 @@ class PagePool:
             parent, page = table.tip(), table.pages[len(table.path)]
             node = self._tree.child(parent, content)
             if node is None:
-                node = self._tree.insert(parent, content, page)
+                node = self._insert(parent, content, page)
             else:
                 self._tree.pin([node])
                 self._free.append(page)
             table.path.append(node)
         self._free += reversed(table.pages[len(table.path) :])
-        self._tree.unpin(table.path)
+        self._unpin(table.path)
         table.pages, table.path = [], []
 
     def flush(self) -> None:
-        self._free += self._tree.evict(self._tree.evictable)
+        self._free += [node.page for node in self._tree.evict(self._tree.evictable)]
 
     def check_idle(self) -> None:
         """With no request running, every page must be free or evictable."""
@@ -108,11 +113,23 @@ class PagePool:
                 f"{len(self._tree)} are cached, {len(self._tree) - self.cached} of them pinned"
             )
 
+    def _fill(self, table: PageTable, pages: int, reusable: int) -> None:
+        table.pages = [node.page for node in table.path] + self._take(pages - len(table.path))
+
+    def _insert(self, parent: Node | Namespace, content: bytes, page: int) -> Node:
+        return self._tree.insert(parent, content, page)
+
+    def _unpin(self, path: list[Node]) -> None:
+        self._tree.unpin(path)
+
+    def _evict(self, count: int) -> list[Node]:
+        return self._tree.evict(count)
+
     def _take(self, count: int) -> list[int]:
         kept = max(len(self._free) - count, 0)
         pages = self._free[kept:][::-1]
         del self._free[kept:]
-        return pages + self._tree.evict(count - len(pages))
+        return pages + [node.page for node in self._evict(count - len(pages))]
 
     def _contents(self, table: PageTable, positions: int) -> Iterator[bytes]:
         """The keys of the whole pages that follow the table's path, up to `positions`."""

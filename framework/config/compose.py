@@ -19,7 +19,12 @@ from framework.errors import ConfigError
 
 __all__ = ["Composed", "Config", "Origin", "compose"]
 
-OPEN_MAPPINGS = ("model.config_overrides.", "model.generation_overrides.", "task.reference.")
+OPEN_MAPPINGS = (
+    "model.config_overrides.",
+    "model.generation_overrides.",
+    "task.reference.",
+    "lora.adapters.",
+)
 
 
 class Origin(Struct, frozen=True):
@@ -79,6 +84,9 @@ def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> C
     tree["model"] = _model(tree["model"])
     tree |= {key: _absolute(tree[key]) for key in ("cache_dir", "input", "output")}
     tree["workload"]["path"] = _absolute(tree["workload"].get("path"))
+    tree["speculative"]["path"] = _folder_or_hub_id(tree["speculative"]["path"])
+    if isinstance(adapters := tree["lora"]["adapters"], dict):
+        tree["lora"]["adapters"] = {str(name): _absolute(path) for name, path in adapters.items()}
     tree["catalog"] = _catalog(library)
     public = tuple(str(each) for each in assignments if not each.literal)
     tree["origin"] = Origin(public, tuple(map(str, config_dirs)), os.getcwd())
@@ -143,11 +151,15 @@ def _model(values: Tree) -> Tree:
         model["preset"] = None
         if model["served_name"] is None:
             model["served_name"] = path
-        if path.startswith((".", "~")) or os.path.exists(path):
-            model["path"] = _absolute(path)
+        model["path"] = _folder_or_hub_id(path)
     if isinstance(template := model["chat_template"], str) and "{" not in template:
         model["chat_template"] = _absolute(template)
     return model
+
+
+def _folder_or_hub_id(path: Any) -> Any:
+    is_local = isinstance(path, str) and (path.startswith((".", "~")) or os.path.exists(path))
+    return _absolute(path) if is_local else path
 
 
 def _absolute(path: Any) -> Any:

@@ -30,6 +30,8 @@ GROUPS = (
     "moe",
     "sampler",
     "cache",
+    "speculative",
+    "lora",
     "hardware",
     "parallel",
     "workload",

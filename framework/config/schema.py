@@ -13,6 +13,9 @@ Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Text = Annotated[str, Meta(min_length=1)]
 Device = Literal["auto", "cpu", "cuda"]
 Routing = Literal["prefix_aware", "round_robin", "shortest_queue"]
+Eviction = Literal["lru", "lfu"]
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+QueueOrder = Literal["fcfs", "longest_prefix"]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,12 +58,32 @@ class Option(Section, frozen=True, kw_only=True):
     prefer: tuple[str, ...] = ()  # the options that auto tries, in order
 
 
+class QuantConfig(Option, frozen=True, kw_only=True):
+    scheme: Text | None = None
+
+
+class SpeculativeConfig(Option, frozen=True, kw_only=True):
+    path: Text | None
+    tokens: Annotated[int, Meta(ge=1, le=15)]
+    adaptive: bool
+
+
+class LoraConfig(Option, frozen=True, kw_only=True):
+    adapters: dict[Text, Text]
+    slots: Annotated[int, Meta(ge=1, le=256)]
+    max_rank: Annotated[int, Meta(ge=1, le=512)]
+
+
 class CacheConfig(Section, frozen=True, kw_only=True):
     name: str
     reuse_prefixes: bool
     dtype: Literal["auto", "fp8"]
     page_size: Count | None
     pool_tokens: Count | None
+    eviction: Eviction
+    host_gb: Positive | None
+    write_policy: WritePolicy
+    events: Text | None
 
     def __post_init__(self) -> None:
         if self.page_size is not None and self.page_size.bit_count() != 1:
@@ -73,6 +96,7 @@ class CacheConfig(Section, frozen=True, kw_only=True):
 class SchedulerConfig(Section, frozen=True, kw_only=True):
     max_batch_tokens: Count | None
     max_running: Count | None
+    order: QueueOrder
     max_queued: Annotated[int, Meta(ge=0)]
     watchdog_seconds: Positive
 
@@ -105,7 +129,7 @@ class Catalog(Section, frozen=True, kw_only=True):
     """Every option on the search path, for `auto` to pick from and refusals to suggest."""
 
     family: dict[str, Option]  # by the model_type of config.json
-    quant: dict[str, Option]
+    quant: dict[str, QuantConfig]
     attention: dict[str, Option]
     moe: dict[str, Option]
     sampler: dict[str, Option]
@@ -127,11 +151,13 @@ class Config(Section, frozen=True, kw_only=True):
     output: Text | None
     task: TaskConfig
     model: ModelSection
-    quant: Option
+    quant: QuantConfig
     attention: Option
     moe: Option
     sampler: Option
     cache: CacheConfig
+    speculative: SpeculativeConfig
+    lora: LoraConfig
     scheduler: SchedulerConfig
     hardware: HardwareConfig
     server: ServerConfig

@@ -17,6 +17,8 @@ def operate(executor: Executor, command: Control) -> Reply:
             return Reply(command.id, loads=executor.count_experts())
         case "place_experts":  # a failure ends the rank, whose weights are then half moved
             executor.place_experts(msgspec.json.decode(command.argument, type=ExpertCounts))
+        case "load_adapter" | "unload_adapter":
+            return executor.upkeep(command)
         case "start_profile" | "stop_profile":
             try:
                 if command.operation == "start_profile":

@@ -11,17 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from framework.cache.pool import PagePool
+from framework.cache.tiered import TieredPool
 from framework.checkpoint import fetch_metadata
+from framework.engine.events import Publishing
 from framework.engine.grammar import GrammarCompiler
 from framework.engine.lockstep import LockstepEngine
-from framework.engine.loop import Engine
+from framework.engine.loop import Channel, Engine
 from framework.engine.process import die_with_parent, is_orphan
 from framework.engine.sockets import Assignment, RankEnd
 from framework.errors import PartitaError
 from framework.logs import configure_logging
+from framework.planner.caching import events_address
 from framework.planner.plan import Plan
 from framework.protocol import Failed, Ready
-from framework.scheduler.scheduler import Scheduler
+from framework.scheduler.building import build_scheduler
 from framework.scheduler.step import Executor
 
 if TYPE_CHECKING:
@@ -71,11 +75,11 @@ def _serve(build: Build, channel: RankEnd, assignment: Assignment) -> NoReturn:
 
         channel.send(ready)
         follow(world, executor)
-    stages = plan.parallel.pp
+    stages, scheduler = plan.parallel.pp, build_scheduler(plan, ready.pool_tokens)
     engine = _engine_type(plan, world)(
-        Scheduler(plan.scheduler, plan.cache, ready.pool_tokens, stages),
+        scheduler,
         executor,
-        channel,
+        _with_events(channel, scheduler.pool, plan, assignment.rank),
         GrammarCompiler(lambda: _vocabulary(plan)),
         # A CPU computes during the launch: one more step would only hold back the first's tokens.
         steps_in_flight=stages + (plan.device != "cpu"),
@@ -84,6 +88,13 @@ def _serve(build: Build, channel: RankEnd, assignment: Assignment) -> NoReturn:
     channel.send(ready)
     while True:
         engine.turn()
+
+
+def _with_events(channel: Channel, pool: PagePool, plan: Plan, rank: int) -> Channel:
+    if not (plan.cache.events and isinstance(pool, TieredPool) and pool.journal):
+        return channel
+    replica = plan.parallel.leads.index(rank)
+    return Publishing(channel, pool.journal, events_address(plan.cache.events, replica), replica)
 
 
 def _engine_type(plan: Plan, world: "World | None") -> Callable[..., Engine]:

@@ -38,7 +38,7 @@ class _Ordering:
         self._executor, self._world = executor, world
         self._last_stage = world.orders[max(world.orders)]
         self._results = world.results and _Results(world.results)
-        self.hash_embeddings = executor.hash_embeddings
+        self.hash_embeddings, self.upkeep = executor.hash_embeddings, executor.upkeep
         self.start_profile, self.stop_profile = executor.start_profile, executor.stop_profile
         self.count_experts, self.place_experts = executor.count_experts, executor.place_experts
 

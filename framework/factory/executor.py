@@ -1,7 +1,6 @@
 """Building a rank's model and runner from a plan."""
 
 import logging
-import pkgutil
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,15 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from framework.errors import ConfigError
-from framework.layers.context import Context, WholeExperts
-from framework.layers.decoder import Decoder
+from framework.factory.model import build_runner
 from framework.parallel.group import Group
 from framework.planner.plan import Plan
 from framework.protocol import Ready
 from framework.runner import warm_up
 from framework.runner.kernel_check import check_kernels
 from framework.runner.runner import Runner
-from framework.runner.stage import Stage
 from framework.weights.loader import load, open_source
 from framework.weights.source import Source
 
@@ -38,38 +35,6 @@ class _Stopwatch:
         self._last = now
 
 
-def build_model(plan: Plan, device: torch.device, group: Group, stage: int = 0) -> Decoder:
-    """With storage for its weights, which are not loaded yet. `group` holds the stage's ranks."""
-    architecture, parallel = plan.checkpoint.architecture(), plan.parallel
-    layers = {mixture.name: index for index, mixture in enumerate(architecture.mixtures)}
-    whole_experts = WholeExperts(group, parallel, layers, plan.scheduler.max_batch_tokens)
-    context = Context(
-        device=device,
-        dtype=getattr(torch, plan.dtype),
-        ops=pkgutil.resolve_name(plan.ops.target)(),
-        moe=pkgutil.resolve_name(plan.moe.target),
-        group=Group() if parallel.mode == "dp_attention" else group,
-        whole_experts=whole_experts if parallel.whole_experts else None,
-        quantization=plan.quantization,
-        quantized=pkgutil.resolve_name(plan.quantization.target)(),
-    )
-    return Decoder(architecture.stage(stage, parallel.pp), context)
-
-
-def build_runner(
-    plan: Plan, device: torch.device, group: Group, padded: bool, world: "World | None" = None
-) -> Runner:
-    attention, sampler = (pkgutil.resolve_name(b.target) for b in (plan.attention, plan.sampler))
-    if world is None:
-        return Runner(build_model(plan, device, group), plan, attention, sampler, padded)
-    stage, stages, whole = None, plan.parallel.pp, plan.checkpoint.architecture()
-    if stages > 1:
-        earlier = sum(len(whole.stage(index, stages).mixtures) for index in range(world.stage))
-        stage = Stage(world.inlet, world.outlet, earlier)
-    model = build_model(plan, device, group, world.stage)
-    return Runner(model, plan, attention, sampler, padded, world.rank, stage)
-
-
 def build_executor(plan: Plan, world: "World | None" = None) -> tuple[Runner, Ready]:
     watch, group = _Stopwatch(), world.group if world else Group()
     device = _claim_device(plan)
@@ -86,21 +51,37 @@ def build_executor(plan: Plan, world: "World | None" = None) -> tuple[Runner, Re
     else:
         assert plan.cache.pool_tokens is not None
         runner = build_runner(plan, device, group, padded=False, world=world)
-        load(runner.model.parts, source, device, quiet=bool(world and world.rank))
+        load_weights(runner, plan, source, quiet=bool(world and world.rank))
         runner.allocate_cache(plan.cache.pool_tokens // plan.cache.page_size)
         watch.lap("weights")
     if runner.balancer:
         runner.balancer.source = source
         runner.balancer.reset()  # of the steps that start-up ran
     pool_tokens = (runner.cache.shape[2] - 1) * plan.cache.page_size
-    weight_bytes = runner.model.nbytes
+    weight_bytes = runner.weight_bytes
     logger.info(
         "%s take %.2f GB, and the KV pool of %d tokens %.2f GB (%s)",
         f"Rank {world.rank}: weights" if world else "Weights",
-        *(weight_bytes / 1e9, pool_tokens, runner.cache.nbytes / 1e9, ", ".join(watch.laps)),
+        *(
+            weight_bytes / 1e9,
+            pool_tokens,
+            sum(cache.nbytes for cache in runner.caches) / 1e9,
+            ", ".join(watch.laps),
+        ),
     )
     max_len = min(plan.max_len, pool_tokens)
     return runner, Ready(pool_tokens=pool_tokens, max_len=max_len, weight_bytes=weight_bytes)
+
+
+def load_weights(runner: Runner, plan: Plan, source: Source, quiet: bool) -> None:
+    draft = runner.drafter.layer if runner.drafter else None
+    draft_source = draft and open_source(plan, draft.spec, runner.device)
+    if runner.adapters and plan.lora:  # before the model, which takes longest to be refused
+        for number, path in enumerate(plan.lora.adapters.values(), 1):
+            runner.adapters.load(number, path)
+    load(runner.model.parts, source, runner.device, quiet)
+    if draft and draft_source:
+        load([draft], draft_source, runner.device, quiet=True)
 
 
 def _claim_device(plan: Plan) -> torch.device:
@@ -132,14 +113,15 @@ def _start_on_gpu(
     if not use_cache_folder(folder):
         logger.warning("cache_dir %s cannot be written to, so new kernels are not kept", folder)
     free_at_start = torch.cuda.mem_get_info()[0]
-    capturable = plan.attention.name != "torch" and plan.moe.name != "torch"
+    backends = (plan.attention, plan.moe, *([plan.lora.backend] if plan.lora else []))
+    capturable = all(backend.name != "torch" for backend in backends)
     runner = build_runner(plan, device, group, padded=capturable, world=world)
     with rehearsal() as kernels:
         if capturable:
             warm_up.rehearse(runner)
         watch.lap("rehearsal")
         torch.cuda.synchronize()
-        load(runner.model.parts, source, device, quiet=bool(world and world.rank))
+        load_weights(runner, plan, source, quiet=bool(world and world.rank))
         torch.cuda.synchronize()
         watch.lap("weights")
     load_kernels(kernels)

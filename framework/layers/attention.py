@@ -10,8 +10,6 @@ from kernels.operands import Activations
 
 
 class AttentionLayer(Composite):
-    keep_plain = False
-
     def __init__(self, spec: Attention, context: Context, index: int) -> None:
         self._spec, self._ops, self._index = spec, context.ops, index
         self._qkv, self._output = Linear(context, *spec.qkv), Linear(context, spec.output)
@@ -19,12 +17,18 @@ class AttentionLayer(Composite):
         self._norm_weights = tuple(norm.weight for norm in norms) or None
         self._scoring = Scoring(spec.scale, spec.window, spec.soft_cap)
         self.parts = (self._qkv, self._output, *norms)
-        self.encoding = self._qkv.encoding
+        self.encoding, self.keep_plain = self._qkv.encoding, self._qkv.keep_plain
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        attended = batch.attention.attend(*self.store(x, batch), self._scoring)
+        return self._output.terms(attended.flatten(1), batch.segments)
+
+    def store(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Write the tokens' keys and values. Returns the queries, and the two caches."""
+        projected = self._qkv(x, batch.segments)
         keys, values = batch.cache[self._index]
         queries = self._ops.rope.rope_and_store(
-            self._qkv(x),
+            projected,
             batch.angles,
             batch.slots,
             keys,
@@ -33,5 +37,4 @@ class AttentionLayer(Composite):
             self._spec.qk_norm_eps or 0.0,
             self._spec.rope.interleaved,
         )
-        attended = batch.attention.attend(queries, keys, values, self._scoring)
-        return self._output.terms(attended.flatten(1))
+        return queries, keys, values

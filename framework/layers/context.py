@@ -1,7 +1,7 @@
 """What layers are built with, and what they are called with."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from framework.quant.format import Format
 from framework.quant.unquantized import Unquantized
 from framework.weights.source import Source
 from kernels.attention.interface import Work
+from kernels.lora.interface import Factors, Segments
 from kernels.operands import Activations, Encoding
 
 UNQUANTIZED = Unquantized()
@@ -31,6 +32,17 @@ class WholeExperts:
     rows_at_once: int  # bounds the memory of a rank that is sent far more than its share
 
 
+@dataclass(frozen=True)
+class AdapterRoom:
+    """The room for LoRA adapters beside each projection that one may change."""
+
+    backend: ModuleType
+    slots: int
+    rank: int
+    projections: frozenset[str]
+    held: dict[tuple[Projection, ...], Factors] = field(default_factory=dict)  # as layers are built
+
+
 @dataclass(frozen=True, kw_only=True)
 class Context:
     device: torch.device
@@ -41,12 +53,18 @@ class Context:
     quantization: Quantization
     quantized: Format
     whole_experts: WholeExperts | None = None  # None: `group` splits every expert
+    adapters: AdapterRoom | None = None
 
     def format_of(self, projections: Iterable[Projection]) -> Format:
         """Matrices that are held as one are quantised only if all of them are."""
         return (
             self.quantized if all(map(self.quantization.applies_to, projections)) else UNQUANTIZED
         )
+
+
+class Caches(Protocol):
+    def __getitem__(self, layer: int) -> Tensor:
+        """An attention layer's [2 (1 under MLA), pages, kv_heads, page_size, width]."""
 
 
 class Batch(NamedTuple):
@@ -56,9 +74,10 @@ class Batch(NamedTuple):
     slots: Tensor  # where each token's KV goes
     angles: Tensor
     attention: Work
-    cache: Tensor  # [attention layers, 2 (1 under MLA), pages, kv_heads, page_size, width]
+    cache: Caches
     expert_ids: Tensor  # int32 [MoE layers, tokens * choices]: the routers write here
     dispatcher: Dispatcher = "standard"
+    segments: Segments | None = None  # the tokens by adapter
 
 
 class Branch(Protocol):

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from framework.architecture import Architecture
 from framework.layers.composite import Composite
 from framework.layers.context import Batch, Branch, Context
-from framework.layers.linear import Linear
 from framework.layers.moe import MoeLayer
 from framework.layers.norm import Boundary, NormLayer
-from kernels.gemm.reference import logits
+from framework.layers.vocabulary import VocabularyTable
 
 
 class Decoder(Composite):
@@ -24,7 +22,9 @@ class Decoder(Composite):
         blocks = architecture.blocks
         ends = [architecture.embedding] * architecture.has_embedding
         ends += [architecture.head] * architecture.has_head
-        tables = {projection: Linear(context, projection) for projection in dict.fromkeys(ends)}
+        tables = {
+            projection: VocabularyTable(context, projection) for projection in dict.fromkeys(ends)
+        }
         self._embedding, self._head = map(tables.get, (architecture.embedding, architecture.head))
         self._first_norm = NormLayer(blocks[0].norm, context)
         self.branches: list[Branch] = []
@@ -37,6 +37,7 @@ class Decoder(Composite):
         norms = [*(block.norm for block in blocks[1:]), last_norm]
         self._boundaries = [Boundary(*pair, context) for pair in zip(blocks, norms, strict=True)]
         self.mixtures = [branch for branch in self.branches if isinstance(branch, MoeLayer)]
+        self.taps: dict[int, list[Tensor]] = {}  # by block: where to copy the residual entering it
         self.parts = [
             *tables.values(),
             self._first_norm,
@@ -48,10 +49,7 @@ class Decoder(Composite):
         """In a later stage, `supplied` holds the residual of the stage before."""
         if not (self.architecture.has_embedding and self._embedding):
             return supplied[: len(ids)].clone()
-        table, first_id = self._embedding.weight.values, self._embedding.rows[0].start
-        gain = self.architecture.embedding_gain
-        embedded = self.context.ops.embedding.embed(ids, table, first_id, supplied, gain)
-        return self.context.group.all_reduce(embedded)
+        return self._embedding.look_up(ids, supplied, self.architecture.embedding_gain)
 
     def forward(
         self, residual: Tensor, batch: Batch, out: Tensor, only: Sequence[int] | None = None
@@ -69,18 +67,15 @@ class Decoder(Composite):
                 if boundary
                 else self._first_norm(terms, **wanted)
             )
+            for tap in self.taps.get(index, ()):
+                tap[: len(residual)] = residual
             terms, boundary = branch(x, batch), self._boundaries[index]
         self._boundaries[-1](terms, residual, out=out)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""
         assert self._head, "only the last stage has the head"
-        architecture, group = self.architecture, self.context.group
-        scores = logits(hidden, self._head.weight.values)
-        if group.shard.size > 1:
-            share = -(-architecture.vocabulary // group.shard.size)
-            gathered = group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
-            scores = gathered.transpose(0, 1).flatten(1)[:, : architecture.vocabulary].contiguous()
+        architecture, scores = self.architecture, self._head.logits(hidden)
         if architecture.logit_gain != 1:
             scores *= architecture.logit_gain
         if cap := architecture.logit_soft_cap:

@@ -10,8 +10,6 @@ from kernels.operands import Activations
 
 
 class LatentAttentionLayer(Composite):
-    keep_plain = False
-
     def __init__(self, spec: LatentAttention, context: Context, index: int) -> None:
         self._spec, self._ops, self._index = spec, context.ops, index
         self._down = Linear(context, spec.query_down or spec.query, spec.latent_down)
@@ -29,14 +27,22 @@ class LatentAttentionLayer(Composite):
             self._output,
             *(self._query_up or ()),
         )
-        self.encoding = self._down.encoding
+        self.encoding, self.keep_plain = self._down.encoding, self._down.keep_plain
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        spec, cache = self._spec, batch.cache[self._index, 0]
-        queries, latent = self._down(x).split([len(rows) for rows in self._down.rows], dim=1)
+        scoring = Scoring(self._spec.scale)
+        attended = batch.attention.attend_latent(*self.store(x, batch), self._up, scoring)
+        return self._output.terms(attended.flatten(1), batch.segments)
+
+    def store(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Write the tokens' latents. Returns both parts of the queries, those, and the cache."""
+        spec, sizes = self._spec, [len(rows) for rows in self._down.rows]
+        queries, latent = self._down(x, batch.segments).split(sizes, dim=1)
         if self._query_up:
             norm, up = self._query_up
-            queries = up(norm(queries[:, None], encoding=up.encoding))
+            normed = norm(queries[:, None], encoding=up.encoding, keep_plain=up.keep_plain)
+            queries = up(normed, batch.segments)
+        cache = batch.cache[self._index][0]
         queries = queries.unflatten(1, (-1, spec.plain_dim + spec.rope_dim))
         rotated, entries = self._ops.rope.latent_rope_and_store(
             queries[..., spec.plain_dim :],
@@ -48,7 +54,4 @@ class LatentAttentionLayer(Composite):
             spec.norm_eps,
             spec.rope.interleaved,
         )
-        attended = batch.attention.attend_latent(
-            queries[..., : spec.plain_dim], rotated, entries, cache, self._up, Scoring(spec.scale)
-        )
-        return self._output.terms(attended.flatten(1))
+        return queries[..., : spec.plain_dim], rotated, entries, cache

@@ -6,6 +6,7 @@ from torch import Tensor
 from framework.architecture import Projection
 from framework.layers.context import Context
 from framework.weights.source import Source
+from kernels.lora.interface import Factors, Segments
 from kernels.operands import Activations
 
 
@@ -24,6 +25,11 @@ class Linear:
         # The ranks' outputs are summed after a split of the inputs, so only one adds the bias.
         if any(p.bias and (p.split != "inputs" or shard.rank == 0) for p in projections):
             self.bias = torch.zeros(len(self.weight.values), dtype=place[0], device=place[1])
+        self._room, self._factors = context.adapters, None
+        if (room := context.adapters) and projections[0].name in room.projections:
+            sizes = (tuple(map(len, self.rows)), len(self._columns), room.slots, room.rank)
+            self._factors = room.held[projections] = Factors.allocate(*sizes, *place)
+        self.keep_plain = self._factors is not None  # adapters read the input unquantised
 
     @property
     def nbytes(self) -> int:
@@ -39,13 +45,29 @@ class Linear:
             row += len(rows)
         self._format.finish(self.weight, self.bias)
 
-    def __call__(self, x: Activations) -> Tensor:
-        return self._gemm.linear(x, self.weight, self.bias)
+    def __call__(self, x: Activations, segments: Segments | None = None) -> Tensor:
+        y = self._gemm.linear(x, self.weight, self.bias)
+        return self._adapted(y, x, segments) if segments else y
 
-    def gated(self, x: Activations, activation: str) -> Tensor:
+    def gated(self, x: Activations, activation: str, segments: Segments | None = None) -> Tensor:
+        if segments and self._factors:
+            return self._adapted(self(x), x, segments, activation)
         return self._gemm.gated_linear(x, self.weight, self.bias, activation)
 
-    def terms(self, x: Tensor, *, precise: bool = False) -> Tensor:
+    def terms(
+        self, x: Tensor, segments: Segments | None = None, *, precise: bool = False
+    ) -> Tensor:
         """[tokens, terms, outputs], for a consumer that adds them up."""
         encoded = self._ops.encoding.encode(x, self.encoding)
-        return self._gemm.linear_terms(encoded, self.weight, self.bias, precise=precise)
+        terms = self._gemm.linear_terms(encoded, self.weight, self.bias, precise=precise)
+        if segments:
+            self._adapted(terms[:, 0], Activations(x), segments)
+        return terms
+
+    def _adapted(
+        self, y: Tensor, x: Activations, segments: Segments, activation: str | None = None
+    ) -> Tensor:
+        if not (self._room and self._factors):
+            return y
+        operands = (y, x.operand("plain"), self._factors, segments)
+        return self._room.backend.add_deltas(*operands, activation)

@@ -8,13 +8,12 @@ from kernels.operands import Activations
 
 
 class MlpLayer(Composite):
-    keep_plain = False
-
     def __init__(self, spec: Mlp, context: Context, index: int = 0) -> None:
         self._activation = spec.activation
         self._gate_up, self._down = Linear(context, *spec.gate_up), Linear(context, spec.down)
         self.parts = (self._gate_up, self._down)
-        self.encoding = self._gate_up.encoding
+        self.encoding, self.keep_plain = self._gate_up.encoding, self._gate_up.keep_plain
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        return self._down.terms(self._gate_up.gated(x, self._activation))
+        inner = self._gate_up.gated(x, self._activation, batch.segments)
+        return self._down.terms(inner, batch.segments)

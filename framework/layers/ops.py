@@ -12,7 +12,9 @@ class Ops:
         self.embedding = self._module("embedding")
         self.encoding = self._module("encoding")
         self.gemm = self._module("gemm")
+        self.ngram = self._module("ngram")
         self.norm = self._module("norm")
+        self.pages = self._module("pages")
         self.rope = self._module("rope")
         self.routing = self._module("routing")
 

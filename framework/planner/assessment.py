@@ -8,13 +8,15 @@ from msgspec import structs
 from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.backends import Needs, choose_backend, choose_ops
-from framework.planner.declarations import declared
-from framework.planner.formats import Format, Fp8
+from framework.planner.caching import check_cache, host_pages
+from framework.planner.formats import Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.memory import Memory, account, format_bytes
 from framework.planner.parallelism import choose_parallelism
-from framework.planner.plan import CachePlan, ParallelPlan, Plan, Quantization, SchedulerPlan
+from framework.planner.plan import CachePlan, LoraPlan, ParallelPlan, Plan, SchedulerPlan
+from framework.planner.quantization import choose_quantization
 from framework.planner.source import Source
+from framework.planner.speculation import plan_speculation
 from framework.planner.weights import Layout
 
 T = TypeVar("T")
@@ -65,7 +67,13 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
     choices = _Choices(config, source, hardware)
     layout = choices.layout()
     plan = choices.plan(layout)
+    if source.speculation:
+        plan = structs.replace(plan, speculation=plan_speculation(source.speculation, plan, layout))
     memory = account(plan, layout, hardware, max_len_is_fixed=config.model.max_len is not None)
+    if config.cache.host_gb:
+        page_bytes = memory.widest_token_bytes * plan.cache.page_size
+        pages = host_pages(config.cache.host_gb, page_bytes, plan, hardware)
+        plan = structs.replace(plan, cache=structs.replace(plan.cache, host_pages=pages))
     if memory.fits and not hardware.gpu:
         plan = structs.replace(
             plan, cache=structs.replace(plan.cache, pool_tokens=memory.pool_tokens)
@@ -83,21 +91,8 @@ class _Choices:
         self.dtype = self._dtype()
 
     def layout(self) -> Layout:
-        option, stored = self.config.quant, self.source.stored
-        if option.target is None:
-            option = self.config.catalog.quant[stored.format]
-        as_stored = option.name == stored.format
-        self.reasons["quant"] = (
-            "as the checkpoint is" if as_stored else f"converted from {stored.format} on load"
-        )
-        format: type[Format] = declared("quant", option)
-        if why := format.why_unsupported(self.hardware):
-            raise ConfigError(f"quant={option.name} ({self.reasons['quant']}) {why}")
-        quantization = Quantization(
-            name=option.name,
-            target=format.implementation,
-            stored=stored.format,
-            skip=stored.skip if as_stored else (),
+        quantization, format, self.reasons["quant"] = choose_quantization(
+            self.config, self.source, self.hardware, self.dtype
         )
         layout = Layout(self.source.architecture, quantization, format, self.dtype)
         layout.check_fused_parts()
@@ -163,12 +158,19 @@ class _Choices:
             quantization=layout.quantization,
             page_size=cache.page_size,
             fp8_cache=cache.fp8,
+            speculation=self.source.speculation is not None,
             parallel=parallel,
         )
         chosen = {"ops": choose_ops(needs)}
         for group in ("attention", "moe", "sampler"):
             option, known = getattr(config, group), getattr(config.catalog, group)
             chosen[group] = choose_backend(group, option, known, needs)
+        lora = config.lora
+        if lora.target:
+            chosen["lora"] = choose_backend("lora", lora, {}, needs)
+        elif lora.adapters:
+            name = "triton" if self.hardware.gpu else "torch"
+            raise ConfigError(f"lora.adapters needs a backend; use lora={name}")
         self.reasons |= {group: each.reason for group, each in chosen.items()}
         eager = {g: f"{g}={c.backend.name}" for g, c in chosen.items() if not c.capturable}
         if not layout.architecture.mixtures:
@@ -186,10 +188,19 @@ class _Choices:
             graphs = self._because("cuda_graphs", False, why)
         else:
             graphs = self._because("cuda_graphs", True, "every backend can be captured")
-        return {"cuda_graphs": graphs} | {group: each.backend for group, each in chosen.items()}
+        fields: dict[str, Any] = {group: each.backend for group, each in chosen.items()}
+        if lora.target:
+            fields["lora"] = LoraPlan(
+                backend=fields["lora"],
+                slots=lora.slots,
+                max_rank=lora.max_rank,
+                adapters=lora.adapters,
+            )
+        return fields | {"cuda_graphs": graphs}
 
     def _cache(self) -> CachePlan:
         cache = self.config.cache
+        check_cache(cache, self.config.scheduler.order)
         page, pool = self._or_default("cache.page_size", cache.page_size), cache.pool_tokens
         if pool is None:
             reason = "what weights and workspace leave" if self.hardware.gpu else "a share of RAM"
@@ -205,7 +216,13 @@ class _Choices:
         if fp8 and (why := Fp8.why_unsupported(self.hardware)):
             raise ConfigError(f"cache.dtype=fp8 {why}; use cache.dtype=auto")
         return CachePlan(
-            reuse_prefixes=cache.reuse_prefixes, fp8=fp8, page_size=page, pool_tokens=pool
+            reuse_prefixes=cache.reuse_prefixes,
+            fp8=fp8,
+            page_size=page,
+            pool_tokens=pool,
+            eviction=cache.eviction,
+            write_policy=cache.write_policy,
+            events=cache.events,
         )
 
     def _max_len(self, cache: CachePlan) -> int:
@@ -241,5 +258,8 @@ class _Choices:
                     f"{why}; use scheduler.max_running={tokens}"
                 )
         return SchedulerPlan(
-            max_batch_tokens=tokens, max_running=running, watchdog_seconds=asked.watchdog_seconds
+            max_batch_tokens=tokens,
+            max_running=running,
+            watchdog_seconds=asked.watchdog_seconds,
+            order=asked.order,
         )

@@ -26,6 +26,7 @@ class Needs:
     quantization: Quantization
     page_size: int
     fp8_cache: bool = False
+    speculation: bool = False
     parallel: ParallelPlan = field(default_factory=ParallelPlan)
 
     @property
@@ -113,6 +114,7 @@ class TritonAttention(Triton):
 class FlashInferAttention(Triton):
     implementation = "kernels.attention.flashinfer"
     library = FLASHINFER
+    NO_SPECULATION = "plans by exact lengths, which only the device knows under speculation"
     SIZES = {
         "head_dim": (64, 128, 256),
         "kv_lora_rank": (512,),
@@ -130,6 +132,7 @@ class FlashInferAttention(Triton):
             or _why_wrong_sizes(needs, cls.SIZES)
             or (_why_not_hopper(needs) if latent else None)
             or ("cannot read an FP8 cache; use cache.dtype=auto" if needs.fp8_cache else None)
+            or (cls.NO_SPECULATION if needs.speculation else None)
         )
 
 
@@ -218,6 +221,24 @@ class FlashInferSampler(Triton):
 
 class TorchSampler(Support):
     implementation = "kernels.sampling.reference"
+
+
+class TritonLora(Triton):
+    implementation = "kernels.lora.fused"
+
+
+class FlashInferLora(Triton):
+    implementation = "kernels.lora.flashinfer"
+    library = FLASHINFER
+
+    @classmethod
+    def why_unsupported(cls, needs: Needs) -> str | None:
+        return super().why_unsupported(needs) or _why_wrong_dtype(needs)
+
+
+class TorchLora(Support):
+    implementation = "kernels.lora.reference"
+    capturable = False
 
 
 @dataclass(frozen=True)

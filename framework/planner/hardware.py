@@ -33,6 +33,11 @@ class Hardware:
     def name(self) -> str:
         return self.gpu.name if self.gpu else "CPU"
 
+    @property
+    def host_bytes(self) -> int | None:
+        """Its RAM; None for a machine that is only described."""
+        return None if self.gpu and self.gpu_count is None else _ram_bytes()
+
     def ranks_on_node(self, ranks: int) -> int:
         return -(-ranks // self.nodes)
 

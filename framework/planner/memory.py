@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from framework.architecture import Architecture, Attention, LatentAttention, Mlp, Moe, Shard
+from framework.planner.adapters import slot_values
 from framework.planner.hardware import GIB, Hardware
 from framework.planner.plan import ParallelPlan, Plan
+from framework.planner.speculation import draft_bytes
 from framework.planner.weights import DTYPE_BYTES, Layout
 
 CPU_POOL_SHARE = 1 / 16  # of RAM: the CPU path shares its machine with other work
@@ -17,6 +19,7 @@ class Memory:
     weight_bytes: int
     workspace_bytes: int
     token_bytes: int  # of KV
+    widest_token_bytes: int  # in any pipeline stage
     pool_tokens: int  # 0 when nothing is left
     needed_tokens: int  # the least pool with which the config is obeyed
 
@@ -41,8 +44,10 @@ def _step_bytes(plan: Plan, architecture: Architecture) -> int:
     """Activations of the widest block at a full batch, logits, and the table of tokens."""
     widest = max(_branch_values(block.branch, plan.parallel) for block in architecture.blocks)
     values = plan.scheduler.max_batch_tokens * (4 * architecture.hidden + widest)
-    row_bytes = 4 * (3 * architecture.vocabulary + plan.max_len)
-    return values * DTYPE_BYTES[plan.dtype] + plan.scheduler.max_running * row_bytes
+    words = (
+        plan.max_decodes * 3 * architecture.vocabulary + plan.scheduler.max_running * plan.max_len
+    )
+    return values * DTYPE_BYTES[plan.dtype] + 4 * words
 
 
 def _branch_values(branch: Attention | LatentAttention | Mlp | Moe, parallel: ParallelPlan) -> int:
@@ -77,13 +82,13 @@ def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed:
     workspace = (gpu_workspace_bytes if hardware.gpu else _step_bytes)(plan, architecture)
     value_bytes = 1 if plan.cache.fp8 else DTYPE_BYTES[plan.dtype]
     shard = Shard(0, parallel.layer_ranks)
-    stages = [
-        (
-            layout.rank_bytes(parallel, stage),
-            architecture.stage(stage, parallel.pp).cached_values(shard) * value_bytes,
-        )
-        for stage in range(parallel.pp)
-    ]
+    draft_weights, draft_values = draft_bytes(plan, layout)
+    stages = []
+    for index in range(parallel.pp):
+        stage = architecture.stage(index, parallel.pp)
+        slots = slot_values(plan.lora, stage, shard) * DTYPE_BYTES[plan.dtype] if plan.lora else 0
+        held = layout.rank_bytes(parallel, index) + draft_weights + slots
+        stages.append((held, (stage.cached_values(shard) + draft_values) * value_bytes))
     # All stages hold the same pages, so the one with the least room decides.
     weights, token_bytes = min(stages, key=lambda each: (budget - workspace - each[0]) / each[1])
     pool = max(0, budget - weights - workspace) // token_bytes // page * page
@@ -101,6 +106,7 @@ def account(plan: Plan, layout: Layout, hardware: Hardware, *, max_len_is_fixed:
         weight_bytes=weights,
         workspace_bytes=workspace,
         token_bytes=token_bytes,
+        widest_token_bytes=max(size for _, size in stages),
         pool_tokens=pool,
         needed_tokens=needed,
     )

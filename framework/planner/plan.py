@@ -2,12 +2,13 @@
 
 import pkgutil
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from framework.architecture import Architecture, ModelConfig, Projection
-from framework.config.schema import Routing
+from framework.architecture import Architecture, Draft, ModelConfig, Projection
+from framework.config.schema import Eviction, QueueOrder, Routing, WritePolicy
 
 UNQUANTIZED = "none"
 
@@ -49,12 +50,44 @@ class CachePlan(Struct, frozen=True, kw_only=True):
     fp8: bool = False  # otherwise keys and values have the model's dtype
     page_size: int
     pool_tokens: int | None  # whole pages; None takes what `memory_fraction` leaves on a GPU
+    eviction: Eviction = "lru"
+    host_pages: int = 0  # 0: there is no host tier
+    write_policy: WritePolicy = "write_through"
+    events: str | None = None
 
 
 class SchedulerPlan(Struct, frozen=True, kw_only=True):
     max_batch_tokens: int
     max_running: int  # at most max_batch_tokens
     watchdog_seconds: float
+    order: QueueOrder = "fcfs"
+
+
+class SpeculationPlan(Struct, frozen=True, kw_only=True):
+    method: str
+    tokens: int
+    adaptive: bool
+    step_tokens: int  # the most draft tokens in a step, over all requests
+    checkpoint: Checkpoint | None = None  # of a draft that is not part of the model's
+    own_embedding: bool = False  # whether that checkpoint has one
+    # Estimates, in steps of one token: a draft pass, and steps of 1, 2, 4, ... tokens.
+    draft_cost: float = 0.0
+    step_costs: tuple[float, ...] = ()
+
+    def draft(self, model: Architecture) -> Draft | None:
+        """None when drafts are looked up in the request's own tokens."""
+        if self.checkpoint is None:
+            return model.draft if self.method == "mtp" else None
+        describe = pkgutil.resolve_name(self.checkpoint.family)
+        draft: Draft = describe(ModelConfig(self.checkpoint.config), model)
+        return draft if self.own_embedding else replace(draft, embedding=None)
+
+
+class LoraPlan(Struct, frozen=True, kw_only=True):
+    backend: Backend
+    slots: int
+    max_rank: int
+    adapters: dict[str, str]  # folders by name; their ids count from 1 in this order
 
 
 class ParallelPlan(Struct, frozen=True, kw_only=True):
@@ -137,6 +170,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     sampler: Backend
     cache: CachePlan
     scheduler: SchedulerPlan
+    speculation: SpeculationPlan | None = None
+    lora: LoraPlan | None = None
     parallel: ParallelPlan = ParallelPlan()
     launch: Launch = Launch()
     reasons: dict[str, str] = {}  # by config key: why each choice was made
@@ -144,3 +179,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def tp(self) -> int:
         return self.parallel.tp
+
+    @property
+    def max_decodes(self) -> int:
+        """In one step. Each draft token is verified as a decode of its own."""
+        drafted = self.speculation.step_tokens if self.speculation else 0
+        return self.scheduler.max_running + drafted

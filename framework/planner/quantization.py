@@ -16,7 +16,7 @@ def choose_quantization(
 ) -> tuple[Quantization, type[Format], str]:
     """The choice, the format's declaration, and the reason."""
     option, stored = config.quant, source.stored
-    asked = getattr(option, "scheme", None)
+    asked = option.scheme
     if option.target is None:
         option = config.catalog.quant[stored.format]
     as_stored = option.name == stored.format

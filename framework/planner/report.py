@@ -118,6 +118,7 @@ def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         "attention": plan.attention.name,
         "moe": plan.moe.name,
         "sampler": plan.sampler.name,
+        **({"lora": plan.lora.backend.name} if plan.lora else {}),
         "cuda_graphs": str(plan.cuda_graphs).lower(),
         "model.max_len": plan.max_len,
         "cache.page_size": plan.cache.page_size,
@@ -150,4 +151,12 @@ def _memory_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         ("workspace", format_bytes(memory.workspace_bytes), "an estimate"),
         ("KV pool", format_bytes(tokens * memory.token_bytes), pool),
         ("requests that it holds", "", requests),
+        *_host_rows(assessment),
     ]
+
+
+def _host_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
+    cache = assessment.plan.cache
+    tokens = cache.host_pages * cache.page_size
+    size = format_bytes(tokens * assessment.memory.widest_token_bytes)
+    return [("host tier", size, f"{tokens:,} tokens, in RAM")] if tokens else []

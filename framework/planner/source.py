@@ -9,8 +9,10 @@ from framework.checkpoint import fetch_metadata, has_weights, read_json, stored_
 from framework.config.schema import Config, ModelSection, Option
 from framework.config.tree import merged
 from framework.errors import ConfigError
+from framework.planner.adapters import AdapterConfig
 from framework.planner.declarations import declared
-from framework.planner.plan import Checkpoint
+from framework.planner.plan import Checkpoint, SpeculationPlan
+from framework.planner.speculation import find_draft
 from framework.planner.stored import Stored, recognize
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -22,6 +24,7 @@ class Source:
     architecture: Architecture
     stored: Stored
     on_disk: bool | None  # whether the weights are; None when only the preset was consulted
+    speculation: SpeculationPlan | None = None
 
 
 def checkpoint_path(model: ModelSection, quant: str) -> str:
@@ -67,7 +70,15 @@ def find_source(config: Config, *, trust_preset: bool) -> Source:
             f"the config.json of {path} holds a value that {checkpoint.family} cannot use "
             f"({error}); correct it there or with model.config_overrides"
         ) from error
-    return Source(checkpoint=checkpoint, architecture=architecture, stored=stored, on_disk=on_disk)
+    for folder_name in config.lora.adapters.values():
+        AdapterConfig.read(folder_name, config.lora.max_rank)
+    return Source(
+        checkpoint=checkpoint,
+        architecture=architecture,
+        stored=stored,
+        on_disk=on_disk,
+        speculation=find_draft(config, architecture),
+    )
 
 
 def _read_stored(folder: Path, values: dict[str, Any], random: bool) -> Stored:

@@ -81,7 +81,10 @@ class Layout:
                 units = f"{weight.heads} heads" if weight.heads else f"{whole} channels"
                 return f"does not divide the {units} of {weight.name}"
             part = len(weight.columns(shard) if by_inputs else weight.rows(shard))
-            if part != whole and part % (block := self._format_of(weight).block):
+            format = self._format_of(weight)
+            if part != whole and part % (
+                block := format.column_block if by_inputs else format.block
+            ):
                 return (
                     f"cuts the {block}-wide blocks of quant={self.quantization.name}: "
                     f"a rank would hold {part} of the {whole} channels of {weight.name}"

@@ -56,7 +56,7 @@ def _penalize(
     repetition, presence, frequency = to_device(strengths, device, torch.float32).T[:, :, None]
     history = tables.tokens[table_rows, :longest].long()
     positions = torch.arange(longest, device=device)
-    known = (positions < ends[:, None]) & (history >= 0)
+    known = (positions < (ends - tables.lag[table_rows])[:, None]) & (history >= 0)
     history.clamp_min_(0)
     values = logits[chosen]
     seen = torch.zeros_like(values).scatter_add_(1, history, known.float()) > 0

@@ -11,14 +11,23 @@ def arrange(step: Step, tables: Tables) -> tuple[Sequences, np.ndarray]:
     """The sequences in the order that attention wants, and each one's index in the step."""
     rows, starts, counts = np.array((step.rows, step.starts, step.counts))
     kinds = (counts > 1) * (1 + (starts == 0))
+    kinds[: step.decodes] = 0
     order = np.argsort(kinds, kind="stable")
     decodes = len(rows) - int(np.count_nonzero(kinds))
     shared = None
     if decodes > 1:
         order[:decodes], shared = _by_prefix(order[:decodes], rows, starts, tables)
-    counts = counts[order]
-    firsts = np.cumsum(counts) - counts
-    return Sequences(rows[order], starts[order], counts, firsts, decodes, shared), order
+    rows, starts, counts = rows[order], starts[order], counts[order]
+    if step.decodes and (tokens := int(counts[:decodes].sum())) > decodes:
+        # Each draft token becomes a decode that shares its request's pages with the one before.
+        repeats = np.where(np.arange(len(rows)) < decodes, counts, 1)
+        heads = (np.cumsum(repeats) - repeats)[:decodes]
+        order, rows, starts, counts = np.repeat((order, rows, starts, counts), repeats, axis=1)
+        own = starts[:tokens] // tables.page_size * tables.page_size
+        own[heads] = 0 if shared is None else shared
+        starts[:tokens] += np.arange(tokens) - np.repeat(heads, repeats[:decodes])
+        counts[:tokens], decodes, shared = 1, tokens, own
+    return Sequences(rows, starts, counts, np.cumsum(counts) - counts, decodes, shared), order
 
 
 def _by_prefix(

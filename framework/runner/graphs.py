@@ -52,6 +52,11 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._captured)
 
+    def clear(self) -> None:
+        """Forget them all, and with them their memory."""
+        self._captured.clear()
+        self._pool = None
+
     def capture(self, function: Callable[..., Any], *arguments: Hashable) -> None:
         """The current stream must not be the default one."""
         self._pool = self._pool or torch.cuda.graph_pool_handle()

@@ -43,10 +43,15 @@ def _aligned(words: int) -> int:
 
 class Inputs:
     def __init__(
-        self, tables: Tables, attention: AttentionBackend, shapes: list[Shape], device: torch.device
+        self,
+        tables: Tables,
+        attention: AttentionBackend,
+        shapes: list[Shape],
+        max_draws: int,
+        device: torch.device,
     ) -> None:
         self._tables, self._attention = tables, attention
-        self._max_draws = _aligned(tables.padding_row)
+        self._max_draws = _aligned(max_draws)
         size = max(map(self._size, shapes))
         self._words = torch.zeros(size, dtype=torch.int32, device=device)
         self.draws = self._draw_views(self._words, torch)

@@ -22,10 +22,15 @@ class Pending:
         self._drawn: tuple[list[int], Tensor] | None = None
         self._scores: tuple[list[int], Scores] | None = None
         self._extras: list[tuple[int, str, Callable[[], Any]]] = []
+        self._accepted: tuple[list[int], Tensor] | None = None
         self._finished: torch.cuda.Event | None = None
 
     def add_tokens(self, indices: list[int], tokens: Tensor) -> None:
         self._drawn = indices, tokens.to("cpu", non_blocking=True)
+
+    def add_accepted(self, indices: list[int], counts: Tensor) -> None:
+        """These sequences drew a token after each of their drafts, of which `counts` were right."""
+        self._accepted = indices, counts.to("cpu", non_blocking=True, copy=True)
 
     def add_scores(self, indices: list[int], scores: Scores) -> None:
         self._scores = indices, scores
@@ -45,11 +50,14 @@ class Pending:
         tokens: list[list[int]] = [[]] * self._sequences
         if self._drawn:
             for index, token in zip(self._drawn[0], self._drawn[1].tolist(), strict=False):
-                tokens[index] = [token]
+                tokens[index] = [*tokens[index], token]
+        if self._accepted:
+            for index, count in zip(self._accepted[0], self._accepted[1].tolist(), strict=False):
+                del tokens[index][count + 1 :]
         extras: dict[int, Extras] = defaultdict(Extras)
         if self._scores:
             for index, scores in zip(self._scores[0], self._scores[1].read(), strict=True):
-                extras[index].logprobs = [scores]
+                extras[index].logprobs = [*(extras[index].logprobs or ()), scores]
         for index, field, read in self._extras:
             setattr(extras[index], field, read())
         return StepResult(tokens, dict(extras))

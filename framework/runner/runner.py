@@ -1,42 +1,34 @@
 """One rank's executor: it turns a `Step` into launches, and never waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from framework.architecture import LatentAttention
 from framework.layers.context import Batch
 from framework.layers.decoder import Decoder
+from framework.layers.draft import DraftLayer
 from framework.planner.plan import ExpertCounts, Plan
-from framework.protocol import ExpertLoad
+from framework.protocol import Control, ExpertLoad, Reply
+from framework.runner.adapters import Adapters
 from framework.runner.arrangement import arrange
 from framework.runner.balance import Balancer
+from framework.runner.drafters import LayerDrafter, NgramDrafter
 from framework.runner.embeddings import ContentHash, supply
+from framework.runner.geometry import allocate_pages, geometry_of
 from framework.runner.graphs import Buckets, Graphs
-from framework.runner.inputs import Inputs
+from framework.runner.host_tier import HostTier, PinnedHostTier
+from framework.runner.inputs import Inputs, TokenInputs
 from framework.runner.profiler import Profiler
 from framework.runner.reports import Pending, Reporter
 from framework.runner.sampler import Sampler
+from framework.runner.speculation import Verifier
 from framework.runner.stage import Stage
 from framework.runner.tables import Tables
 from framework.scheduler.step import Step
-from kernels.attention.interface import Geometry, Sequences, Shape
-
-
-def _geometry(model: Decoder, plan: Plan) -> Geometry:
-    spec, ranks = model.architecture.attentions[0], model.context.group.shard.size
-    latent = isinstance(spec, LatentAttention)
-    return Geometry(
-        heads=spec.heads // ranks,
-        kv_heads=1 if isinstance(spec, LatentAttention) else max(1, spec.kv_heads // ranks),
-        head_dim=spec.latent_dim if isinstance(spec, LatentAttention) else spec.head_dim,
-        latent=latent,
-        page_size=plan.cache.page_size,
-        max_sequences=plan.scheduler.max_running,
-        dtype=model.context.dtype,
-    )
+from kernels.attention.interface import Sequences, Shape
 
 
 class Runner:
@@ -49,19 +41,21 @@ class Runner:
         padded: bool,
         rank: int = 0,
         stage: Stage | None = None,
+        draft: DraftLayer | None = None,
     ) -> None:
         """With `padded`, steps take one of a few shapes, which can be compiled and captured."""
         self.model, self.device = model, model.context.device
         architecture, limits = model.architecture, plan.scheduler
-        self.geometry = _geometry(model, plan)
+        self.geometry = geometry_of(architecture.attentions[0], model.context, plan)
         self.attention = attention.Backend(self.geometry)
-        self._padded, self._stage = padded, stage
+        self._plan, self._padded, self._stage = plan, padded, stage
         self._dispatchers = plan.parallel.decode_dispatcher, plan.parallel.prefill_dispatcher
-        self._cache_dtype = torch.float8_e4m3fn if plan.cache.fp8 else self.geometry.dtype
-        self.buckets = Buckets(limits.max_running, limits.max_batch_tokens)
+        self.buckets = Buckets(plan.max_decodes, limits.max_batch_tokens)
         self.graphs = Graphs()
         self.tables = Tables(limits.max_running, plan.max_len, plan.cache.page_size, self.device)
-        self._inputs = Inputs(self.tables, self.attention, self.buckets.shapes(), self.device)
+        self._inputs = Inputs(
+            self.tables, self.attention, self.buckets.shapes(), plan.max_decodes, self.device
+        )
         self._rope = architecture.attentions[0].rope
         self._frequencies = torch.tensor(self._rope.frequencies, device=self.device)
         # Holds the given embeddings before a forward pass, and the final hidden states after it.
@@ -75,18 +69,51 @@ class Runner:
         self.hash_embeddings = ContentHash(architecture.hidden, self.device)
         profiler = Profiler(rank)
         self.start_profile, self.stop_profile = profiler.start, profiler.stop
-        self._launched: tuple[Sequences, np.ndarray, np.ndarray]
+        self.upkeep: Callable[[Control], Reply]
+        self.adapters = Adapters(model.context, plan) if plan.lora else None
+        self.verifier: Verifier | None = None
+        self.drafter: LayerDrafter | None = None
+        if plan.speculation:
+            draws = self._inputs.draws
+            self.verifier = verifier = Verifier(
+                plan.speculation.tokens, self.tables, draws, self.graphs
+            )
+            self.drafter = LayerDrafter(self, verifier, draft, plan) if draft else None
+            verifier.drafter = self.drafter or NgramDrafter(self, verifier.lasts)
+        self._launched: tuple[Sequences, np.ndarray, np.ndarray, Shape]
+        self.host_tier: HostTier | None = None
         self.allocate_cache(pages=0)
+        if slots := plan.cache.host_pages:
+            tier = PinnedHostTier if self.device.type == "cuda" else HostTier
+            self.host_tier = tier(slots, self.caches, model.context.ops.pages)
+
+    @property
+    def caches(self) -> list[Tensor]:
+        """One page id covers them all."""
+        return [self.drafter.cache, self.cache] if self.drafter else [self.cache]
+
+    @property
+    def weight_bytes(self) -> int:
+        holders = (self.model, self.drafter and self.drafter.layer, self.adapters)
+        return sum(holder.nbytes for holder in holders if holder)
 
     def allocate_cache(self, pages: int) -> None:
         """Room for pages 1 to `pages`, after the padding page. Graphs must be captured later."""
-        geometry, architecture = self.geometry, self.model.architecture
-        planes = 1 if geometry.latent else 2
-        values = architecture.attentions[0].cached_values(self.model.context.group.shard)
-        page = (geometry.kv_heads, geometry.page_size, values // planes // geometry.kv_heads)
-        shape = (len(architecture.attentions), planes, pages + 1, *page)
-        self.cache = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
-        self.cache[:, :, 0] = 0
+        model = self.model
+        self.cache = allocate_pages(model.architecture.attentions, model.context, self._plan, pages)
+        if self.drafter:
+            self.drafter.allocate_cache(pages)
+        if self.host_tier:
+            self.host_tier.attach(self.caches)
+
+    def padded(self, shape: Shape) -> Shape:
+        return self.buckets.shape_for(*shape) if self._padded else shape
+
+    def token_inputs(self, shape: Shape) -> TokenInputs:
+        inputs = self._inputs.tokens(shape)
+        if self.verifier:
+            return inputs._replace(positions=inputs.positions - self.tables.lag[inputs.rows])
+        return inputs
 
     def forward(self, step: Step) -> None:
         self.tables.update(step)
@@ -98,9 +125,14 @@ class Runner:
         shape = Shape(sum(step.counts), sequences.decodes < len(order))
         if step.agreed:
             shape = self._shape_with_peers(shape, Shape(*step.agreed))
-        if self._padded:
-            shape = self.buckets.shape_for(*shape)
+        shape = self.padded(shape)
+        if self.host_tier:
+            self.host_tier.begin(step, by_layer=shape.mixed)
         self._inputs.send(shape, sequences, drawing)
+        if self.adapters:
+            self.adapters.prepare(step, sequences, shape.tokens)
+        if self.verifier:
+            self.verifier.begin(step, order[drawing])
         if idle:
             self._inputs.tokens(shape).live.zero_()
         if self.tables.supplies[sequences.rows].any():
@@ -112,10 +144,10 @@ class Runner:
             self._stage.give(step, self.hidden[: shape.tokens], self.tables, self._reporter)
         if self.balancer:
             self.balancer.count(shape.tokens)
-        self._launched = sequences, order, drawing
+        self._launched = sequences, order, drawing, shape
 
     def sample(self, masks: dict[int, bytes]) -> Pending:
-        sequences, order, drawing = self._launched
+        sequences, order, drawing, shape = self._launched
         pending = Pending(len(order))
         if not self.model.architecture.has_head:
             return pending
@@ -125,11 +157,13 @@ class Runner:
             row, start, count, first = (int(array[at]) for array in sequences[:4])
             request, tokens = self.tables.requests[row], range(first, first + count)
             self._reporter.report(pending, int(order[at]), request, row, start, tokens)
+        if self.verifier:
+            self.verifier.end(shape, pending)
         return pending.seal(self.device)
 
     def run_model(self, shape: Shape, only: Sequence[int] | None = None) -> None:
         """The forward pass over whatever the input buffer holds."""
-        inputs, tables = self._inputs.tokens(shape), self.tables
+        inputs, tables = self.token_inputs(shape), self.tables
         ids, slots, angles = self.model.context.ops.embedding.locate(
             inputs.rows,
             inputs.positions,
@@ -141,7 +175,11 @@ class Runner:
         )
         work = self.attention.bind(shape, inputs.attention, inputs.positions, tables.pages)
         dispatcher = self._dispatchers[shape.mixed]
-        batch = Batch(inputs.live, slots, angles, work, self.cache, self._expert_ids, dispatcher)
+        cache = self.host_tier.arriving() if self.host_tier and shape.mixed else self.cache
+        segments = self.adapters.segments(shape.tokens) if self.adapters else None
+        batch = Batch(
+            inputs.live, slots, angles, work, cache, self._expert_ids, dispatcher, segments
+        )
         embedded = self.model.embed(ids, self.hidden)
         self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
 
@@ -162,7 +200,7 @@ class Runner:
         return agreed._replace(tokens=own.tokens) if self.sizes_vary(agreed) else agreed
 
     def _draw(self, pending: Pending, masks: dict[int, bytes]) -> None:
-        sequences, order, drawing = self._launched
+        sequences, order, drawing, _ = self._launched
         tables, rows, indices = self.tables, sequences.rows[drawing], order[drawing].tolist()
         count = self.buckets.draws_for(len(rows)) if self._padded else len(rows)
         if masks or (tables.adjusts[rows] | tables.reports[rows]).any():
@@ -176,5 +214,5 @@ class Runner:
             tokens = self.graphs.run(self.sampler.draw_plain, count, filtered)
         pending.add_tokens(indices, tokens)
 
-    def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.geometry.dtype, device=self.device)

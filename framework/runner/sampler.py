@@ -23,7 +23,7 @@ class Sampler:
         inputs: DrawInputs,
         hidden: Tensor,
     ) -> None:
-        self._model, self._backend, self._tables = model, backend, tables
+        self._model, self.backend, self._tables = model, backend, tables
         self._inputs, self._hidden = inputs, hidden
 
     def draw_plain(self, count: int, filtered: bool) -> Tensor:
@@ -68,7 +68,7 @@ class Sampler:
     def _draw(self, logits: Tensor, filtered: bool) -> tuple[Tensor, Tensor | None]:
         inputs, count = self._inputs, len(logits)
         draws = Draws(inputs.settings[:count], inputs.counters[:count])
-        cutoffs = self._backend.find_cutoffs(logits, draws) if filtered else None
-        tokens = self._backend.draw(logits, draws, cutoffs)
+        cutoffs = self.backend.find_cutoffs(logits, draws) if filtered else None
+        tokens = self.backend.draw(logits, draws, cutoffs)
         self._tables.tokens.view(-1).scatter_(0, inputs.targets[:count], tokens)
         return tokens, cutoffs

@@ -17,6 +17,12 @@ def to_device(values: np.ndarray | list, device: torch.device, dtype: torch.dtyp
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
+def send(values: np.ndarray, target: Tensor) -> None:
+    """As `to_device`, into the start of a buffer that graphs read."""
+    host = torch.from_numpy(values)
+    target[: len(host)].copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+
+
 class Tables:
     """Tokens and pages live on the device, and only changes cross to it.
 
@@ -31,6 +37,8 @@ class Tables:
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         self.tokens, self.pages = (part.view(rows + 1, -1) for part in self._words.split(sizes))
         self.host_pages = np.zeros((rows + 1, row_pages), np.int32)
+        # Under speculation: by how much this step's positions on the host are too high.
+        self.lag = torch.zeros(rows + 1, dtype=torch.int32, device=device)
         self.requests: dict[int, Submit] = {}
         self.settings = np.zeros((rows + 1, 4), np.float32)  # as in `Draws`
         self.seeds = np.zeros((rows + 1, 2), np.uint32)

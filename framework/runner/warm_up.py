@@ -30,6 +30,10 @@ def rehearse(runner: Runner) -> None:
     if runner.model.architecture.has_head:
         for filtered in (False, True):
             runner.sampler.draw_plain(1, filtered)
+    for function, *arguments in runner.verifier.calls() if runner.verifier else ():
+        function(*arguments)
+    if runner.host_tier:
+        runner.host_tier.rehearse()
 
 
 def _heaviest_step(plan: Plan) -> Step:
@@ -68,6 +72,7 @@ def measure_workspace(runner: Runner, plan: Plan) -> int:
     torch.cuda.empty_cache()
     # Graphs keep their memory to themselves, so the sampler's adds to the forward pass's.
     graphs = len(runner.buckets.shapes()) * len(runner.model.branches) * GRAPH_BYTES_A_BLOCK
+    peaks[1] = peaks[1] * plan.max_decodes // plan.scheduler.max_running  # drafts draw too
     return int(sum(peaks) * FRAGMENTATION) + graphs * plan.cuda_graphs
 
 
@@ -79,7 +84,8 @@ def affordable_pages(runner: Runner, plan: Plan, workspace: int, free_at_start: 
         sharing = -(-on_node // torch.cuda.device_count())
         free, total = free // sharing, total // sharing
         own = torch.cuda.memory_reserved() + CONTEXT_BYTES
-    page_bytes, page_size = runner.cache[:, :, 0].nbytes, plan.cache.page_size
+    page_bytes = sum(cache[:, :, 0].nbytes for cache in runner.caches)
+    page_size = plan.cache.page_size
     available = free - SPARE_BYTES - workspace
     if (wanted := plan.cache.pool_tokens) is not None:
         if wanted // page_size * page_bytes > available:
@@ -105,3 +111,5 @@ def capture_graphs(runner: Runner) -> None:
         return
     for count, filtered in itertools.product(reversed(runner.buckets.draws), (True, False)):
         runner.graphs.capture(runner.sampler.draw_plain, count, filtered)
+    for call in runner.verifier.calls() if runner.verifier else ():
+        runner.graphs.capture(*call)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from itertools import count as counter
 from operator import attrgetter
 
-from framework.cache.pool import PagePool
+from framework.cache.tiered import TieredPool, build_pool
 from framework.planner.plan import CachePlan, SchedulerPlan
 from framework.protocol import Output, Stats, Submit
+from framework.scheduler.adapters import AdapterSlots
 from framework.scheduler.sequence import NO_ROW, Constraint, Sequence
 from framework.scheduler.step import Admission, Step, StepResult
-from framework.scheduler.waiting import WaitingQueue
+from framework.scheduler.waiting import LongestPrefixQueue, WaitingQueue
 
 by_turn = attrgetter("turn")
 
@@ -36,16 +37,25 @@ class Scheduler:
     """
 
     def __init__(
-        self, plan: SchedulerPlan, cache: CachePlan, pool_tokens: int, stages: int = 1
+        self,
+        plan: SchedulerPlan,
+        cache: CachePlan,
+        pool_tokens: int,
+        stages: int = 1,
+        adapter_slots: int = 0,
     ) -> None:
         self._plan, self.stages = plan, stages
-        self.pool = PagePool(pool_tokens // cache.page_size, cache.page_size, cache.reuse_prefixes)
+        self.pool = build_pool(cache, pool_tokens)
+        self._tiered = self.pool if isinstance(self.pool, TieredPool) else None
+        self._adapters = AdapterSlots(adapter_slots)
+        self._weights = 0  # how often they have changed
         self._free_rows = list(reversed(range(plan.max_running)))
         self._arrivals = counter()
         self._unfinished: dict[int, Sequence] = {}  # by request id
         self._constrained = 0  # how many of those have a grammar
 
-        self._waiting = WaitingQueue()
+        by_prefix = plan.order == "longest_prefix"
+        self._waiting = LongestPrefixQueue(self._cached_tokens) if by_prefix else WaitingQueue()
         # Only a chunk that uses up the budget leaves a prompt unfinished, so there is one at most.
         self._prefilling: Sequence | None = None
         self._decoding: dict[int, Sequence] = {}  # by row
@@ -83,13 +93,24 @@ class Scheduler:
             self._close(sequence)
             self._release_retired()
 
+    def retract(self) -> None:
+        """Send every running sequence back to the queue, to be computed again."""
+        for sequence in self._running():
+            self._leave(sequence)
+        self._release_retired()
+
+    def invalidate(self) -> None:
+        """No KV so far may be reused, on either tier. Running sequences go on with their own."""
+        self._weights += 1
+        self.pool.flush()
+
     def schedule(self) -> Batch | None:
         """The next step; None if nothing can run before a step retires or a request arrives."""
         batch = Batch()
         step = batch.step
         starved = self._grant_pages(step)
         at_boundary = self._add_decodes(batch)
-        budget = self._plan.max_batch_tokens - len(step.rows)
+        budget = self._plan.max_batch_tokens - sum(step.counts)
         while budget > 0:
             sequence = self._prefilling or (None if starved else self._admit(step))
             if sequence is None:
@@ -101,11 +122,9 @@ class Scheduler:
             return None
 
         self._scheduled_steps += 1
-        for sequence in at_boundary:
-            if sequence.scheduled == sequence.max_positions:
-                self._leave(sequence)
-            else:
-                self._out_of_room[sequence.row] = sequence
+        self._look_ahead(batch, at_boundary)
+        if self._tiered:
+            step.stores, step.loads, step.reused_pages = self._tiered.take_copies()
         if self._constrained:
             for index, sequence in enumerate(batch.sequences):
                 if sequence.constraint is not None and step.samples[index]:
@@ -138,6 +157,7 @@ class Scheduler:
         return outputs
 
     def stats(self) -> Stats:
+        tiered = self._tiered
         return Stats(
             running=self._plan.max_running - len(self._free_rows),
             queued=len(self._waiting),
@@ -148,7 +168,20 @@ class Scheduler:
             computed_prompt_tokens=self._computed_prompt_tokens,
             cached_prompt_tokens=self._cached_prompt_tokens,
             preemptions=self._preemptions,
+            host_cached_pages=len(tiered.host) if tiered else 0,
+            host_total_pages=tiered.host.total if tiered else 0,
+            host_loaded_tokens=tiered.loaded_pages * tiered.page_size if tiered else 0,
         )
+
+    def _running(self) -> list[Sequence]:
+        return [*self._decoding.values(), *filter(None, [self._prefilling])]
+
+    def _look_ahead(self, batch: Batch, at_boundary: list[Sequence]) -> None:
+        for sequence in at_boundary:
+            if sequence.scheduled == sequence.max_positions:
+                self._leave(sequence)
+            else:
+                self._out_of_room[sequence.row] = sequence
 
     def _grant_pages(self, step: Step) -> bool:
         """Give a page to each decode that has filled its last, preempting if none is left.
@@ -158,9 +191,8 @@ class Scheduler:
         needy = self._out_of_room
         # Pages that are on their way back may be enough, so wait for those first.
         while len(needy) > self.pool.available and not self._leaving:
-            running = [*self._decoding.values(), *filter(None, [self._prefilling])]
             self._preemptions += 1
-            self._leave(max(running, key=by_turn))
+            self._leave(max(self._running(), key=by_turn))
             self._release_retired()
         asking, available = sorted(needy.values(), key=by_turn), self.pool.available
         if self.stages > 1:  # a grant travels with a step, and only these make sure of one
@@ -198,8 +230,9 @@ class Scheduler:
         if not self._free_rows or not self._waiting:
             return None
         sequence = self._waiting.first()
-        if self.pool.reuse_prefixes:
-            sequence.update_keys()
+        if not self._adapters.has_room_for(sequence.request.adapter):
+            return None
+        self._update_keys(sequence)
         # Each decode keeps a page in reserve, or the newcomer would be preempted at once.
         cached = self.pool.claim(
             sequence.table, len(sequence.tokens), sequence.reusable_positions(), len(self._decoding)
@@ -213,9 +246,19 @@ class Scheduler:
             sequence.cached_tokens = cached
             self._cached_prompt_tokens += cached
         generated = sequence.tokens[len(sequence.request.prompt) :]
-        step.admissions.append(Admission(sequence.row, sequence.request, generated))
+        slot = self._adapters.take(sequence.request.adapter)
+        step.admissions.append(Admission(sequence.row, sequence.request, generated, slot))
         self._record_grant(step, sequence, 0)
         return sequence
+
+    def _update_keys(self, waiting: Sequence) -> None:
+        if self.pool.reuse_prefixes:
+            waiting.table.namespace = waiting.table.namespace._replace(weights=self._weights)
+            waiting.update_keys()
+
+    def _cached_tokens(self, waiting: Sequence) -> int:
+        self._update_keys(waiting)
+        return self.pool.reach(waiting.table, waiting.reusable_positions())
 
     def _add_chunk(self, batch: Batch, sequence: Sequence, budget: int) -> int:
         start = sequence.scheduled
@@ -264,8 +307,10 @@ class Scheduler:
             written = min(sequence.scheduled, len(sequence.tokens))
             self.pool.release(sequence.table, 0 if sequence.finish == "error" else written)
             self._free_rows.append(sequence.row)
+            self._adapters.give_back(sequence.request.adapter)
             sequence.row = NO_ROW
             if not sequence.finish:
                 self._waiting.push(sequence)
         if self.idle:
             self.pool.check_idle()
+            assert not self._adapters.in_use

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from framework.cache.pool import PageTable
+from framework.cache.radix import Namespace
 from framework.protocol import Finish, Output, Submit, TokenLogprobs
 from framework.scheduler.step import NOT_A_TOKEN, Extras
 
@@ -38,8 +39,9 @@ class Sequence:
         self.max_positions = self.max_len - self.draws  # the last token drawn is never computed
         self.ending_tokens = frozenset((*request.stop_token_ids, NOT_A_TOKEN))
 
+        self.passed_over = 0  # by later requests with longer cached prefixes
         self.row = NO_ROW
-        self.table = PageTable((request.cache_salt,))
+        self.table = PageTable(Namespace(request.cache_salt, request.adapter))
         if embedding_hashes is not None:
             # Negative, so that no embedding has the key of a token.
             self.table.add_keys([~value for value in embedding_hashes])
@@ -58,6 +60,14 @@ class Sequence:
     @property
     def knows_next_input(self) -> bool:
         return self.scheduled < len(self.tokens)
+
+    @property
+    def may_draft(self) -> bool:
+        """Not while the host must know each position: for a mask, for experts or `min_tokens`."""
+        request = self.request
+        if self.constraint or request.return_experts:
+            return False
+        return len(self.tokens) - len(request.prompt) >= request.min_tokens
 
     def update_keys(self) -> None:
         """Give the page table a cache key for each known token."""

@@ -5,10 +5,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from framework.planner.plan import ExpertCounts
-from framework.protocol import ExpertLoad, Submit, TokenLogprobs
+from framework.protocol import Control, ExpertLoad, Reply, Submit, TokenLogprobs
 
 PADDING_PAGE = 0  # never given to a request: padded graph rows write their KV here
 NOT_A_TOKEN = -1  # sampled from a row of logits that holds NaN or has no token left
+NO_SLOT = -1
 
 
 class Admission(Struct, frozen=True):
@@ -17,6 +18,7 @@ class Admission(Struct, frozen=True):
     row: int
     request: Submit
     generated: list[int]  # its output so far, after a preemption
+    slot: int = NO_SLOT  # for its adapter, which is copied there unless it is there already
 
 
 class Step(Struct, kw_only=True):
@@ -33,6 +35,13 @@ class Step(Struct, kw_only=True):
     admissions: list[Admission] = []
     # (row, index in the row's page table, pages from that index on); cached pages too.
     page_grants: list[tuple[int, int, list[int]]] = []
+    # Under speculation: so many leading sequences are decodes. Each verifies `counts[i] - 1` draft
+    # tokens. Their `starts` are upper bounds: only the device knows what the last step accepted.
+    decodes: int = 0
+    # With a host tier: (page, slot) to copy out, then (slot, page) to copy back, before the step.
+    stores: list[tuple[int, int]] = []
+    loads: list[tuple[int, int]] = []
+    reused_pages: list[int] = []  # handed out for this step, and perhaps still being copied out
     # In a pipeline, where only the last stage samples: the inputs of the leading decodes.
     decoded: list[int] = []
     # Under dp_attention: the most tokens in any rank's step, and whether any holds a prefill.
@@ -77,6 +86,9 @@ class Executor(Protocol):
 
     def hash_embeddings(self, embeddings: bytes) -> list[int]:
         """A 63-bit content hash for each position of `Submit.embeddings`."""
+
+    def upkeep(self, command: Control) -> Reply:
+        """Run an operation on adapters, weights or memory. No step is in flight."""
 
     def start_profile(self, folder: str) -> None: ...
 

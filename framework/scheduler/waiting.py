@@ -1,8 +1,12 @@
 """The requests that wait for a row, by priority and then by arrival."""
 
 import heapq
+from collections.abc import Callable
 
 from framework.scheduler.sequence import Sequence
+
+CANDIDATES = 32  # of the oldest; looking at them all would make a step's cost grow with the queue
+TOKENS_A_TURN = 256  # being passed over counts as so many cached tokens
 
 
 class WaitingQueue:
@@ -28,3 +32,43 @@ class WaitingQueue:
             heapq.heappop(self._heap)
         elif len(self._heap) > 2 * len(self._sequences):
             self._heap = sorted(self._sequences)
+
+
+class LongestPrefixQueue(WaitingQueue):
+    """Of those with the best priority, the one with the most tokens in the cache goes first."""
+
+    def __init__(self, cached_tokens: Callable[[Sequence], int]) -> None:
+        super().__init__()
+        self._cached_tokens = cached_tokens
+        self._candidates: list[Sequence] = []
+        self._chosen: Sequence | None = None  # kept while it waits for room
+
+    def push(self, sequence: Sequence) -> None:
+        super().push(sequence)
+        self._chosen = None
+
+    def first(self) -> Sequence:
+        if self._chosen is None:
+            self._candidates = self._oldest()
+            self._chosen = max(
+                self._candidates,
+                key=lambda each: self._cached_tokens(each) + each.passed_over * TOKENS_A_TURN,
+            )
+        return self._chosen
+
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
+        if sequence is self._chosen:
+            self._chosen = None
+            for other in self._candidates:
+                other.passed_over += other.turn < sequence.turn
+
+    def _oldest(self) -> list[Sequence]:
+        priority = super().first().turn[0]
+        oldest: dict[tuple[int, int], Sequence] = {}
+        while self._heap and self._heap[0][0] == priority and len(oldest) < CANDIDATES:
+            if (turn := heapq.heappop(self._heap)) in self._sequences:
+                oldest[turn] = self._sequences[turn]
+        for turn in oldest:
+            heapq.heappush(self._heap, turn)
+        return list(oldest.values())

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from framework.architecture import Architecture, Moe, Norm, Projection
+from framework.architecture import Architecture, Draft, Moe, Norm, Projection
 from framework.checkpoint import stored_tensors
 from framework.errors import CheckpointError, ConfigError
 from framework.weights.source import Stored
@@ -62,7 +62,7 @@ def _cut(whole: Tensor, rows: range, columns: range) -> Tensor:
 class CheckpointSource:
     def __init__(
         self,
-        architecture: Architecture,
+        architecture: Architecture | Draft,
         tensors: Iterator[tuple[str, Tensor, str]],
         block_scales: bool,
     ) -> None:
@@ -173,14 +173,16 @@ class CheckpointSource:
                     for projection, rows in zip(fused, matrix.chunk(len(fused)), strict=True):
                         self._entries[f"{projection.name}.{suffix}"] = _Entry(rows, label)
 
-    def _check(self, architecture: Architecture) -> None:
+    def _check(self, architecture: Architecture | Draft) -> None:
         expected: set[str] = set()
         for weight in architecture.weights():
             if isinstance(weight, Projection):
                 expected.update(self._check_projection(weight))
+            elif isinstance(weight, Norm):
+                expected.add(self._expect(f"{weight.name}.weight", (weight.size,)))
             else:
-                name = f"{weight.name}.weight" if isinstance(weight, Norm) else weight.name
-                expected.add(self._expect(name, (weight.size,)))
+                types = (torch.int64, torch.int32) if weight.integers else FLOAT_TYPES
+                expected.add(self._expect(weight.name, (weight.size,), types))
         tied = (r"lm_head\.weight.*",) if architecture.tied_head else ()
         harmless = re.compile("|".join((*HARMLESS, *architecture.unused, *tied)))
         extra = sorted(n for n in self._entries.keys() - expected if not harmless.fullmatch(n))

@@ -35,6 +35,7 @@ class Tiles(NamedTuple):
     stages: int
     peel: bool = False  # a loop without masks for the keys that the first query sees
     tma: bool = False
+    pipelined: bool = False  # run `hopper.py`, where it can
 
     def tokens(self, group: int) -> int:
         """Tokens in one item, when `group` query heads share a key head."""
@@ -64,9 +65,11 @@ class Results(NamedTuple):
 class _Variant:
     rows: int
     keys: int
+    stages: int
     peel: bool
     tma: bool
     alongside: bool
+    loose: bool
     heads: int
     kv_heads: int
     tile_heads: int
@@ -180,6 +183,8 @@ def _run_item(
     live = (lanes // V.tile_heads < count) & (member < GROUP)
     tokens, heads = first + tl.minimum(lanes // V.tile_heads, count - 1), kv_head * GROUP + member
     limits = tl.load(positions + tokens) if V.page > 0 else tokens
+    if V.loose:
+        end = tl.minimum(end, tl.max(limits) + 1)
     offsets = tokens.to(tl.int64) * V.query_token_stride + heads * V.query_head_stride
     q = tl.load(queries + offsets[:, None] + tl.arange(0, V.key_dim)[None, :], live[:, None], 0.0)
     lines = tokens.to(tl.int64) * V.heads + heads
@@ -225,7 +230,7 @@ def _run_item(
 
 
 @triton.jit
-def _load_item(items: tl.tensor, program: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def load_item(items: tl.tensor, program: tl.tensor, V: tl.constexpr) -> tl.tuple:
     item = items + program // V.blocks * _FIELDS
     first, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     return first, count, row, tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
@@ -274,7 +279,7 @@ def _flash(
     )
     outputs = (out, lse, part_out, part_lse, first_parts)
     if used is None:
-        item = _load_item(items, tl.program_id(0), V)
+        item = load_item(items, tl.program_id(0), V)
         await_inputs(OVERLAP and not V.alongside)
         if item[1] > 0:
             _run_item(item, tl.program_id(0) % V.blocks, inputs, outputs, V)
@@ -285,7 +290,7 @@ def _flash(
         programs = tl.load(used) * V.blocks
         await_inputs(OVERLAP)
         for program in tl.range(tl.program_id(0), programs, tl.num_programs(0), disable_licm=True):
-            _run_item(_load_item(items, program, V), program % V.blocks, inputs, outputs, V)
+            _run_item(load_item(items, program, V), program % V.blocks, inputs, outputs, V)
 
 
 class Items(NamedTuple):
@@ -293,6 +298,7 @@ class Items(NamedTuple):
     used: Tensor | None = None  # [1]; then the grid covers only the `usual` count
     usual: int = 0
     alongside: bool = False  # run beside the launch before, which made none of our inputs
+    loose: bool = False  # an item's `end` may lie past the keys that exist
 
 
 def flash(
@@ -316,32 +322,29 @@ def flash(
     blocks = keys.heads * triton.cdiv(group, tiles.rows)
     tma = tiles.tma and chip().hopper and (keys.page_size == 0 or keys.page_size >= tiles.keys)
 
+    pipelined = tiles.pipelined and tma and not (scoring.window or scoring.soft_cap)
+    pipelined &= keys.main.itemsize == 2 and not triton.knobs.runtime.interpret
+    describe: Any = TensorDescriptor.from_tensor
+    if pipelined:
+        from kernels.attention.hopper import describe, pipelined_flash
+
     def operand(matrix: Tensor | None, width: int) -> Any:
-        if matrix is None or not tma:
-            return matrix
-        return TensorDescriptor.from_tensor(matrix, [tiles.keys, width])
+        return describe(matrix, [tiles.keys, width]) if tma and matrix is not None else matrix
 
     variant = _Variant(
-        *(tiles.rows, tiles.keys, tiles.peel, tma, items.alongside),
+        *(tiles.rows, tiles.keys, tiles.stages, tiles.peel, tma, items.alongside, items.loose),
         *(heads, keys.heads, min(group, tiles.rows), blocks, key_dim, rope_dim, keys.value_dim),
         *(keys.page_size, keys.head_step, queries.stride(0), queries.stride(1)),
         *(keys.main.stride(0), 0 if keys.rope is None else keys.rope.stride(0)),
         *(scoring.window or 0, scoring.soft_cap or 0.0),
     )
-    launch(
-        _flash,
-        ((len(items.table) if items.used is None else items.usual) * blocks,),
-        *(queries, rope_queries, operand(keys.main, key_dim), operand(keys.rope, rope_dim)),
-        *(operand(keys.values, keys.value_dim), *results, *parts),
-        *(
-            items.table,
-            items.used,
-            positions,
-            page_table,
-            page_table.stride(0),
-            scoring.scale * math.log2(math.e),
-        ),
-        variant,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
+    programs = (len(items.table) if items.used is None else items.usual) * blocks
+    widths = zip(keys[:3], (key_dim, rope_dim, keys.value_dim), strict=True)
+    tensors = (queries, rope_queries, *(operand(*pair) for pair in widths), *results)
+    lists = (items.table, items.used, positions, page_table, page_table.stride(0))
+    rest = (*lists, scoring.scale * math.log2(math.e), variant)
+    if pipelined:
+        launch(pipelined_flash, (min(programs, chip().processors),), *tensors, *rest, num_warps=4)
+    else:
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        launch(_flash, (programs,), *tensors, *parts, *rest, **options)

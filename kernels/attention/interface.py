@@ -21,6 +21,7 @@ class Geometry:
     page_size: int
     max_sequences: int
     dtype: torch.dtype
+    loose: bool = False  # whether the host knows only upper bounds of the decodes' positions
 
 
 class Shape(NamedTuple):

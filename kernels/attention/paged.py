@@ -51,6 +51,7 @@ class _Layout:
             pieces = max(1, programs // (geometry.kv_heads * -(-group // tiles.rows)))
             return Cut(tiles.tokens(group), pieces, max(tiles.keys, tiling.wide.keys), least)
 
+        self.loose = geometry.loose
         self.narrow = cut(tiling.narrow, tiling.narrow_programs, tiling.narrow.keys)
         self.wide = cut(tiling.wide, tiling.wide_programs, WIDE_PIECE_KEYS)
         self.shares_widely = latent and shape.tokens > 8
@@ -180,6 +181,7 @@ class Work:
         parts = (partial, partial.new_empty(partial.shape[:2]), lists.first_parts)
 
         def run(items: Items, tiles: Tiles, *parts: Any) -> None:
+            items = items._replace(loose=layout.loose)
             flash(queries, rope, keys, items, *self._tables, scoring, tiles, results, *parts)
 
         if layout.has_wide:

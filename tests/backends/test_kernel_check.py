@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from framework.errors import PartitaError
-from framework.factory.executor import build_runner
+from framework.factory.model import build_runner
 from framework.parallel.group import Group
 from framework.planner.plan import Backend
 from framework.runner import kernel_check

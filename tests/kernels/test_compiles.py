@@ -14,7 +14,7 @@ def compile_for_hopper(overrides):
     from triton.backends.compiler import GPUTarget
 
     from framework.config.compose import compose
-    from framework.factory.executor import build_runner
+    from framework.factory.model import build_runner
     from framework.parallel.group import Group
     from framework.planner.planning import check
     from framework.runner.warm_up import rehearse

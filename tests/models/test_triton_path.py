@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from framework.factory.executor import build_runner
+from framework.factory.model import build_runner
 from framework.parallel.group import Group
 from framework.planner.plan import Backend
 from framework.protocol import LogprobsRequest, Sampling, Submit

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from framework.architecture import Projection
 from framework.config.compose import compose
-from framework.factory.executor import build_model
+from framework.factory.model import build_model
 from framework.parallel.group import Group
 from framework.planner.planning import check
 from framework.quant.block import Fp8Block

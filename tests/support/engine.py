@@ -5,13 +5,14 @@ import random
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 
 from framework.config.compose import compose
 from framework.engine.loop import Engine
 from framework.factory.executor import build_executor
 from framework.planner.planning import make_plan
 from framework.protocol import LogprobsRequest, Progress, Sampling, Submit
-from framework.scheduler.scheduler import Scheduler
+from framework.scheduler.building import build_scheduler
 
 GREEDY = Sampling(temperature=0)
 
@@ -42,7 +43,8 @@ class LocalEngine:
         """A cold scheduler over the same runner, with limits no larger than the plan's."""
         cache = cache or self.plan.cache
         pool_tokens = cache.pool_tokens or (self.runner.cache.shape[2] - 1) * cache.page_size
-        self.scheduler = Scheduler(scheduler or self.plan.scheduler, cache, pool_tokens)
+        plan = replace(self.plan, scheduler=scheduler or self.plan.scheduler, cache=cache)
+        self.scheduler = build_scheduler(plan, pool_tokens)
         self.engine = Engine(self.scheduler, self.runner, self, steps_in_flight=2)
         self.commands, self.results = [], {}
 

@@ -1,0 +1,2 @@
+# No adapters.
+_target_: null

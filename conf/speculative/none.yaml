@@ -1,0 +1,2 @@
+# One token for each request in a step.
+_target_: null

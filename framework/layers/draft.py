@@ -1,0 +1,87 @@
+"""The one layer of an MTP, EAGLE or EAGLE-3 draft."""
+
+import pkgutil
+
+import torch
+from torch import Tensor
+
+from framework.architecture import Draft, Norm
+from framework.layers.composite import Composite
+from framework.layers.context import Batch, Context
+from framework.layers.decoder import Decoder
+from framework.layers.linear import Linear
+from framework.layers.norm import Boundary, NormLayer
+from framework.layers.vocabulary import VocabularyTable
+from framework.weights.source import Source
+from kernels.operands import Activations
+
+
+def _normed(norm: NormLayer | None, x: Tensor) -> Tensor:
+    return norm(x[:, None]).operand("plain") if norm else x
+
+
+class DraftLayer(Composite):
+    def __init__(self, spec: Draft, model: Decoder, context: Context) -> None:
+        def norm(norm_spec: Norm | None) -> NormLayer | None:
+            return NormLayer(norm_spec, context) if norm_spec else None
+
+        self.spec, self._model = spec, model
+        self._fuse, self._join = (Linear(context, p) if p else None for p in (spec.fuse, spec.join))
+        self._embedding, self._head = (
+            VocabularyTable(context, p) if p else None for p in (spec.embedding, spec.head)
+        )
+        self._embedding_norm, self._state_norm = norm(spec.embedding_norm), norm(spec.state_norm)
+        self._attention_norm, block = norm(spec.attention_norm), spec.feed_forward
+        self._attention, self.feed_forward = (
+            pkgutil.resolve_name(branch.layer)(branch, context, 0)
+            for branch in (spec.attention, block.branch)
+        )
+        self._middle = Boundary(block, block.norm, context)
+        self._end = Boundary(block, spec.final_norm, context)
+        self._token_ids: Tensor | None = None  # of the head's rows
+        if spec.offsets:
+            self._token_ids = torch.arange(spec.offsets.size, device=context.device)
+        around = (self._fuse, self._join, self._embedding, self._head, self._attention_norm)
+        inner = (self._embedding_norm, self._state_norm, self._attention, self.feed_forward)
+        self.parts = list(filter(None, (*around, *inner, *self._middle.parts, *self._end.parts)))
+
+    def load(self, source: Source) -> None:
+        super().load(source)
+        if (spec := self.spec.offsets) and self._token_ids is not None:
+            ids = torch.arange(spec.size) + source.vector(spec.name, spec.size).long().cpu()
+            # A wrong id can only make a draft that is rejected.
+            self._token_ids.copy_(ids.clamp(0, self._model.architecture.vocabulary - 1))
+
+    def state_of(self, features: Tensor) -> Tensor:
+        """From the model's final hidden states, or its tapped residuals side by side."""
+        return self._fuse(Activations(features)) if self._fuse else features
+
+    def store(self, ids: Tensor, state: Tensor, batch: Batch) -> None:
+        """Write these positions' KV. With one layer, that needs no attention and no MLP."""
+        self._attention.store(self._enter(ids, state)[0], batch)
+
+    def __call__(self, ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits over the model's vocabulary, and the state for the guess after this one."""
+        x, residual = self._enter(ids, state)
+        branch, out = self.feed_forward, torch.empty_like(residual)
+        wanted = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
+        x = self._middle(self._attention(x, batch), residual, **wanted)
+        self._end(branch(x, batch), residual, out=out)
+        logits = (self._head or self._model).logits(out)
+        if self._token_ids is not None:
+            shape = (len(logits), self._model.architecture.vocabulary)
+            logits = logits.new_full(shape, -torch.inf).index_copy_(1, self._token_ids, logits)
+        return logits, residual if self.spec.final_norm and not self.spec.normed_state else out
+
+    def _enter(self, ids: Tensor, state: Tensor) -> tuple[Activations, Tensor]:
+        """Attention's input and the residual. No id is `SUPPLIED`, so any tensor can stand in."""
+        table = self._embedding
+        embedded = table.look_up(ids, state) if table else self._model.embed(ids, state)
+        normed_state = _normed(self._state_norm, state)
+        joined = Activations(torch.cat((_normed(self._embedding_norm, embedded), normed_state), 1))
+        if self._join is None:
+            return joined, normed_state if self.spec.normed_residual else state.clone()
+        residual = self._join(joined)
+        if self._attention_norm is None:
+            return Activations(residual), residual
+        return self._attention_norm(residual[:, None], encoding=self._attention.encoding), residual

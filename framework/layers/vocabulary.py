@@ -1,0 +1,30 @@
+"""A matrix with a row for each token, split over ranks: an embedding, a head, or both."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.architecture import Projection
+from framework.layers.context import Context
+from framework.layers.linear import Linear
+from kernels.gemm.reference import logits
+
+
+class VocabularyTable(Linear):
+    def __init__(self, context: Context, projection: Projection) -> None:
+        super().__init__(context, projection)
+        self._group, self._size = context.group, projection.outputs
+
+    def look_up(self, ids: Tensor, supplied: Tensor, gain: float = 1.0) -> Tensor:
+        table, first_id = self.weight.values, self.rows[0].start
+        return self._group.all_reduce(
+            self._ops.embedding.embed(ids, table, first_id, supplied, gain)
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [tokens, vocabulary], whole on every rank."""
+        scores, ranks = logits(hidden, self.weight.values), self._group.shard.size
+        if ranks == 1:
+            return scores
+        share = -(-self._size // ranks)
+        gathered = self._group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
+        return gathered.transpose(0, 1).flatten(1)[:, : self._size].contiguous()

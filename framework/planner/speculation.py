@@ -1,0 +1,131 @@
+"""Whether and how a config drafts tokens, and what drafting is expected to cost."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from framework.architecture import Architecture, Draft, Projection, Shard
+from framework.checkpoint import fetch_metadata, read_json, stored_tensors
+from framework.config.schema import Config
+from framework.errors import ConfigError
+from framework.planner.declarations import declared
+from framework.planner.formats import Unquantized
+from framework.planner.plan import Checkpoint, Plan, Quantization, SpeculationPlan
+from framework.planner.weights import Layout, distinct_weights
+
+MOST_STEP_TOKENS = 256  # a larger step is bound by arithmetic, and drafts only slow it
+# The tokens whose arithmetic takes as long as reading the weights does.
+BREAK_EVEN_TOKENS = {"cuda": 400, "cpu": 16}
+PASS_OVERHEAD = 0.02  # of a step: a draft pass is a few dozen small kernels
+
+
+def find_draft(config: Config, model: Architecture) -> SpeculationPlan | None:
+    """The part of the plan that needs files."""
+    asked = config.speculative
+    key = f"speculative={asked.name}"
+    if asked.target is None and asked.path:
+        raise ConfigError(f"{key} reads no speculative.path; use speculative=eagle or eagle3")
+    if asked.name == "none":
+        return None
+    plan = SpeculationPlan(
+        method=asked.name, tokens=asked.tokens, adaptive=asked.adaptive, step_tokens=0
+    )
+    if asked.name == "mtp" and model.draft is None:
+        raise ConfigError(f"{key}: this model has no prediction layer; use speculative=ngram")
+    if asked.target is None:
+        return plan
+    if asked.path is None:
+        raise ConfigError(f"{key} needs speculative.path, the draft's folder or hub id")
+    declared("speculative", asked)
+    try:
+        folder, random = fetch_metadata(asked.path), config.model.weights == "random"
+        values = read_json(folder / "config.json")
+        checkpoint = Checkpoint(
+            path=asked.path, random_weights=random, family=asked.target, config=values
+        )
+        embeds = "embed_tokens.weight" in stored_tensors(folder)
+        plan = structs.replace(plan, checkpoint=checkpoint, own_embedding=embeds)
+        plan.draft(model)
+    except ConfigError as error:
+        cause = str(error).replace("model.path", "speculative.path")
+        raise ConfigError(cause.replace("the model's", f"{key}: the draft's", 1)) from None
+    return plan
+
+
+def draft_layout(speculation: SpeculationPlan, layout: Layout) -> Layout:
+    """A draft with a checkpoint of its own stays unquantised."""
+    if speculation.checkpoint is None:
+        return layout
+    return replace(layout, quantization=Quantization(), format=Unquantized)
+
+
+def plan_speculation(speculation: SpeculationPlan, plan: Plan, layout: Layout) -> SpeculationPlan:
+    key, parallel, limits = f"speculative={speculation.method}", plan.parallel, plan.scheduler
+    if parallel.pp > 1:
+        raise ConfigError(f"{key} cannot draft across pipeline stages; use pp=1")
+    if parallel.mode == "dp_attention":
+        raise ConfigError(f"{key} cannot run under parallel=dp_attention; use parallel=expert")
+    if speculation.tokens >= plan.cache.page_size:
+        raise ConfigError(
+            f"speculative.tokens={speculation.tokens} must be less than a page; "
+            "use cache.page_size=16"
+        )
+    room = limits.max_batch_tokens - limits.max_running
+    if room < speculation.tokens:
+        raise ConfigError(
+            f"{key} needs room for its drafts; use "
+            f"scheduler.max_batch_tokens={limits.max_running + speculation.tokens} or more"
+        )
+    step_tokens = min(limits.max_running * speculation.tokens, MOST_STEP_TOKENS, room)
+    sizes = [1 << power for power in range((limits.max_running + step_tokens).bit_length() + 1)]
+    reads = _bytes_read(layout, sizes)
+    costs = [
+        read / reads[0] + n / BREAK_EVEN_TOKENS[plan.device]
+        for n, read in zip(sizes, reads, strict=True)
+    ]
+    draft_cost = 0.0
+    if draft := speculation.draft(layout.architecture):
+        _check_split(draft, parallel.tp, key)
+        draft_bytes = _draft_bytes_read(draft, draft_layout(speculation, layout))
+        draft_cost = draft_bytes / reads[0] + PASS_OVERHEAD
+    return structs.replace(
+        speculation, step_tokens=step_tokens, draft_cost=draft_cost, step_costs=tuple(costs)
+    )
+
+
+def draft_bytes(plan: Plan, layout: Layout) -> tuple[int, int]:
+    """A rank's bytes of draft weights, and the values that a token adds to its KV cache."""
+    draft = plan.speculation and plan.speculation.draft(layout.architecture)
+    if not (plan.speculation and draft):
+        return 0, 0
+    layout, ranks = draft_layout(plan.speculation, layout), plan.parallel.tp
+    weights = sum(layout.bytes_of(weight, ranks) for weight in draft.weights())
+    return weights, draft.attention.cached_values(Shard(0, ranks))
+
+
+def _check_split(draft: Draft, ranks: int, key: str) -> None:
+    for weight in draft.weights():
+        if isinstance(weight, Projection) and not weight.divides(ranks) and not draft.mixtures:
+            raise ConfigError(f"{key}: tp={ranks} does not divide the draft's {weight.name}")
+
+
+def _bytes_read(layout: Layout, steps: list[int]) -> list[float]:
+    """By a step of each size, when tokens hit experts uniformly."""
+    architecture, reads = layout.architecture, [0.0] * len(steps)
+    for weight, moe in distinct_weights(architecture):
+        if weight == architecture.embedding != architecture.head:
+            continue
+        size = layout.bytes_of(weight, 1)
+        for at, tokens in enumerate(steps):
+            hit = moe.experts * (1 - (1 - moe.routing.top_k / moe.experts) ** tokens) if moe else 1
+            reads[at] += size * hit
+    return reads
+
+
+def _draft_bytes_read(draft: Draft, layout: Layout) -> int:
+    weights = [weight for weight in draft.weights() if weight not in (draft.embedding, draft.fuse)]
+    total = sum(layout.bytes_of(weight, 1) for weight in weights)
+    for moe in draft.mixtures:
+        expert = sum(layout.bytes_of(weight, 1) for weight in moe.expert(0).weights())
+        total -= expert * (moe.experts - moe.routing.top_k)
+    return total + (0 if draft.head else layout.bytes_of(layout.architecture.head, 1))

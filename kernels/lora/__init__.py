@@ -1,0 +1,1 @@
+"""LoRA deltas for a batch of many adapters, as segmented products."""

@@ -1,0 +1,1 @@
+"""Draft tokens that repeat what followed the same tokens before."""

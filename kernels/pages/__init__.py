@@ -1,0 +1,1 @@
+"""Copying KV pages between the device and pinned host memory."""
