@@ -7,6 +7,8 @@ from framework.errors import ConfigError
 from framework.planner.plan import Plan
 from framework.planner.planning import check, make_plan
 
+CUT_BLOCKS = "hardware=h200 model=qwen3_235b_a22b quant=fp8_block tp=8"
+
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
@@ -57,7 +59,7 @@ def test_auto_falls_back_but_an_explicit_backend_is_refused(assessed, refused, f
         ("device=cpu hardware=h100", "device=cpu contradicts hardware=h100"),
         ("device=cpu tp=2", "the 9 heads of model.layers.0.self_attn.q_proj; tp can be 1, 3"),
         ("hardware=h100 model=granite_moe quant=fp8_block tp=8", "cuts the 128-wide blocks"),
-        ("hardware=h200 model=qwen3_235b_a22b quant=fp8_block tp=8", "tp can be 1, 2, 4."),
+        (f"{CUT_BLOCKS} parallel=tensor", "tp can be 1, 2, 4."),
         ("hardware=a100_80gb quant=fp8", "needs sm_89 or newer"),
         ("hardware=h100 hardware.gpu.sm=75 dtype=bfloat16", "dtype=bfloat16 needs sm_80"),
         ("model.max_len=9000", "use model.max_len=8192"),
@@ -102,9 +104,11 @@ def test_serving_refuses_before_any_download():
         make_plan(compose(["model=deepseek", "hardware=h100"]))
 
 
-def test_several_ranks_are_refused_and_not_run_as_one():
-    with pytest.raises(ConfigError, match="use tp=1"):
-        make_plan(compose(["device=cpu", "tp=3"]))
+def test_auto_keeps_experts_whole_where_a_split_would_cut_their_blocks(assessed):
+    plan = assessed(CUT_BLOCKS).plan
+    assert (plan.parallel.mode, plan.parallel.ranks) == ("expert", 8)
+    assert "cuts the 128-wide blocks" in plan.reasons["parallel"]
+    assert assessed(f"{CUT_BLOCKS} tp=4").plan.parallel.mode == "tensor"
 
 
 def test_serving_reads_the_checkpoints_own_config(folder, tmp_path, monkeypatch):
