@@ -24,15 +24,19 @@ class Chip(NamedTuple):
     hopper: bool  # or newer: it has the tensor copy engine and dependent launches
     processors: int
     shared_bytes: int  # the most that one program may use
+    gluon: bool  # whether kernels written for sm_90 in Triton 3.6's Gluon can run
 
 
 @functools.cache
 def chip() -> Chip:
     """The current GPU. Without one, an H100 stands in, so the interpreter runs the same tiles."""
+    # Gluon is experimental: it changes between releases, and the interpreter cannot run it.
+    gluon = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
     if not torch.cuda.is_available():
-        return Chip(hopper=True, processors=132, shared_bytes=227 * 1024)
+        return Chip(hopper=True, processors=132, shared_bytes=227 * 1024, gluon=gluon)
     gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Chip(gpu.major >= 9, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    sizes = (gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return Chip(gpu.major >= 9, *sizes, gluon=gluon and gpu.major == 9)
 
 
 @triton.jit

@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
     stages: int
     peel: bool = False  # a loop without masks for the keys that the first query sees
     tma: bool = False
-    pipelined: bool = False  # run `hopper.py`, where it can
+    pipelined: bool = False  # run `hopper.py` where it can; items must all be WHOLE
 
     def tokens(self, group: int) -> int:
         """Tokens in one item, when `group` query heads share a key head."""
@@ -65,7 +65,6 @@ class Results(NamedTuple):
 class _Variant:
     rows: int
     keys: int
-    stages: int
     peel: bool
     tma: bool
     alongside: bool
@@ -322,29 +321,30 @@ def flash(
     blocks = keys.heads * triton.cdiv(group, tiles.rows)
     tma = tiles.tma and chip().hopper and (keys.page_size == 0 or keys.page_size >= tiles.keys)
 
-    pipelined = tiles.pipelined and tma and not (scoring.window or scoring.soft_cap)
-    pipelined &= keys.main.itemsize == 2 and not triton.knobs.runtime.interpret
-    describe: Any = TensorDescriptor.from_tensor
-    if pipelined:
-        from kernels.attention.hopper import describe, pipelined_flash
-
-    def operand(matrix: Tensor | None, width: int) -> Any:
-        return describe(matrix, [tiles.keys, width]) if tma and matrix is not None else matrix
-
     variant = _Variant(
-        *(tiles.rows, tiles.keys, tiles.stages, tiles.peel, tma, items.alongside, items.loose),
+        *(tiles.rows, tiles.keys, tiles.peel, tma, items.alongside, items.loose),
         *(heads, keys.heads, min(group, tiles.rows), blocks, key_dim, rope_dim, keys.value_dim),
         *(keys.page_size, keys.head_step, queries.stride(0), queries.stride(1)),
         *(keys.main.stride(0), 0 if keys.rope is None else keys.rope.stride(0)),
         *(scoring.window or 0, scoring.soft_cap or 0.0),
     )
     programs = (len(items.table) if items.used is None else items.usual) * blocks
-    widths = zip(keys[:3], (key_dim, rope_dim, keys.value_dim), strict=True)
-    tensors = (queries, rope_queries, *(operand(*pair) for pair in widths), *results)
     lists = (items.table, items.used, positions, page_table, page_table.stride(0))
     rest = (*lists, scoring.scale * math.log2(math.e), variant)
-    if pipelined:
-        launch(pipelined_flash, (min(programs, chip().processors),), *tensors, *rest, num_warps=4)
-    else:
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        launch(_flash, (programs,), *tensors, *parts, *rest, **options)
+    plain = not (scoring.window or scoring.soft_cap) and keys.main.itemsize == 2
+    if tiles.pipelined and tma and plain and keys.values is not None:
+        from kernels.attention import hopper  # it imports this module
+
+        cached = (hopper.describe(part, [tiles.keys, key_dim]) for part in (keys.main, keys.values))
+        grid = (min(programs, chip().processors),)
+        return launch(
+            hopper.pipelined_flash, grid, queries, *cached, results.out, *rest, num_warps=4
+        )
+
+    def operand(matrix: Tensor | None, width: int) -> Any:
+        described = tma and matrix is not None
+        return TensorDescriptor.from_tensor(matrix, [tiles.keys, width]) if described else matrix
+
+    widths = zip(keys[:3], (key_dim, rope_dim, keys.value_dim), strict=True)
+    tensors = (queries, rope_queries, *(operand(*pair) for pair in widths), *results, *parts)
+    launch(_flash, (programs,), *tensors, *rest, num_warps=tiles.warps, num_stages=tiles.stages)

@@ -2,7 +2,7 @@
 
 One warp copies keys and values into a ring of buffers. Two groups of four warps take 64 query
 rows each, and start a tile's scores before they weigh the tile before it, so that the softmax
-runs under the products. It takes whole and resumed items, with no window or soft cap.
+runs under the products. It takes whole items over paged keys, with no window or soft cap.
 """
 
 from typing import Any
@@ -24,8 +24,7 @@ from kernels.attention import flash
 from kernels.launch import await_inputs
 
 INF = gl.constexpr(float("inf"))
-GROUP_ROWS = gl.constexpr(64)
-RESUME = gl.constexpr(flash.RESUME)
+GROUP_ROWS, STAGES = gl.constexpr(64), gl.constexpr(4)
 
 
 @gluon.constexpr_function
@@ -57,38 +56,43 @@ def _turns(programs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _copy_keys(work: gl.tuple, sources: gl.tuple, ring: gl.tuple, V: gl.constexpr) -> None:
+def _copy_keys(work: gl.tuple, sources: gl.tuple, rings: gl.tuple, V: gl.constexpr) -> None:
     items, programs = work
-    keys, rope_keys, values, page_table, row_pages = sources
-    k_tiles, rope_tiles, v_tiles, k_full, k_free, v_full, v_free = ring
-    K_BYTES: gl.constexpr = V.keys * (V.key_dim + V.rope_dim) * 2
+    keys, values, page_table, row_pages = sources
     copied = 0
     for turn in range(_turns(programs)):
         _, _, row, begin, end, _ = flash.load_item(items, _program(turn), V)
         kv_head = _program(turn) % V.blocks // (V.blocks // V.kv_heads)
-        pages, column = page_table + row.to(gl.int64) * row_pages, kv_head * V.head_step
-        tiles = gl.cdiv(end - begin, V.keys)
+        pages, tiles = page_table + row.to(gl.int64) * row_pages, gl.cdiv(end - begin, V.keys)
         for back in range(tiles):
-            line = begin + (tiles - 1 - back) * V.keys
-            if V.page > 0:
-                line = (
-                    gl.load(pages + line // V.page) * V.kv_heads + kv_head
-                ) * V.page + line % V.page
-            at, phase = copied % V.stages, (copied // V.stages & 1) ^ 1
-            mbarrier.wait(k_free.index(at), phase)
-            mbarrier.expect(k_full.index(at), K_BYTES)
-            tma.async_copy_global_to_shared(
-                keys, [line, column], k_full.index(at), k_tiles.index(at)
-            )
-            if V.rope_dim > 0:
-                target = rope_tiles.index(at)
-                tma.async_copy_global_to_shared(rope_keys, [line, 0], k_full.index(at), target)
-            mbarrier.wait(v_free.index(at), phase)
-            mbarrier.expect(v_full.index(at), V.keys * V.value_dim * 2)
-            tma.async_copy_global_to_shared(
-                values, [line, column], v_full.index(at), v_tiles.index(at)
-            )
+            start = begin + (tiles - 1 - back) * V.keys
+            page = gl.load(pages + start // V.page)
+            line = (page * V.kv_heads + kv_head) * V.page + start % V.page
+            _copy_tile(keys, line, rings[0], copied, V)
+            _copy_tile(values, line, rings[1], copied, V)
             copied += 1
+
+
+@gluon.jit
+def _copy_tile(
+    source: gl.tensor, line: gl.tensor, ring: gl.tuple, copied: gl.tensor, V: gl.constexpr
+) -> None:
+    tiles, full, free = ring
+    at = copied % STAGES
+    mbarrier.wait(free.index(at), (copied // STAGES & 1) ^ 1)
+    mbarrier.expect(full.index(at), V.keys * V.key_dim * 2)
+    tma.async_copy_global_to_shared(source, [line, 0], full.index(at), tiles.index(at))
+
+
+@gluon.jit
+def _await_tile(ring: gl.tuple, taken: gl.tensor) -> gl.tensor:
+    mbarrier.wait(ring[1].index(taken % STAGES), taken // STAGES & 1)
+    return ring[0].index(taken % STAGES)
+
+
+@gluon.jit
+def _free_tile(ring: gl.tuple, taken: gl.tensor) -> None:
+    mbarrier.arrive(ring[2].index(taken % STAGES))  # once for the group, after its own barrier
 
 
 @gluon.jit
@@ -112,37 +116,20 @@ def _row_pointers(
     block: gl.tensor,
     TOKEN_STRIDE: gl.constexpr,
     HEAD_STRIDE: gl.constexpr,
-    DIM: gl.constexpr,
     HALF: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
-    tokens, heads, live = _rows(item, block, HALF, _memory_layout(DIM), V)
-    channels = gl.arange(0, DIM, gl.SliceLayout(0, _memory_layout(DIM)))
-    return base + (tokens * TOKEN_STRIDE + heads * HEAD_STRIDE)[:, None] + channels[None, :], live[
-        :, None
-    ]
+    tokens, heads, live = _rows(item, block, HALF, _memory_layout(V.key_dim), V)
+    channels = gl.arange(0, V.key_dim, gl.SliceLayout(0, _memory_layout(V.key_dim)))
+    rows = base + tokens * TOKEN_STRIDE + heads * HEAD_STRIDE
+    return rows[:, None] + channels[None, :], live[:, None]
 
 
 @gluon.jit
-def _start_scores(
-    queries: gl.tuple, ring: gl.tuple, taken: gl.tensor, V: gl.constexpr
-) -> gl.tensor:
-    at = taken % V.stages
-    mbarrier.wait(ring[3].index(at), taken // V.stages & 1)
+def _start_scores(q: gl.tensor, ring: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    keys = _await_tile(ring, taken).permute((1, 0))
     scores = gl.zeros([GROUP_ROWS, V.keys], gl.float32, _product_layout(V.keys))
-    keys = ring[0].index(at).permute((1, 0))
-    scores = warpgroup_mma(queries[0], keys, scores, use_acc=False, is_async=True)
-    if V.rope_dim > 0:
-        scores = warpgroup_mma(queries[1], ring[1].index(at).permute((1, 0)), scores, is_async=True)
-    return scores
-
-
-@gluon.jit
-def _start_weighing(
-    weights: gl.tensor, total: gl.tensor, ring: gl.tuple, taken: gl.tensor, V: gl.constexpr
-) -> gl.tensor:
-    mbarrier.wait(ring[5].index(taken % V.stages), taken // V.stages & 1)
-    return warpgroup_mma(weights, ring[2].index(taken % V.stages), total, is_async=True)
+    return warpgroup_mma(q, keys, scores, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -172,97 +159,79 @@ def _scaled(total: gl.tensor, factors: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _next_tile(
     state: gl.tuple,
-    queries: gl.tuple,
-    ring: gl.tuple,
+    q: gl.tensor,
+    rings: gl.tuple,
     limits: gl.tensor,
     scale: gl.tensor,
     V: gl.constexpr,
 ) -> gl.tuple:
     """Score the next tile, and weigh the values of the one before."""
     weights, total, peak, mass, taken = state
-    scores = _start_scores(queries, ring, taken + 1, V)
-    total = _start_weighing(weights, total, ring, taken, V)
+    scores = _start_scores(q, rings[0], taken + 1, V)
+    total = warpgroup_mma(weights, _await_tile(rings[1], taken), total, is_async=True)
     scores = warpgroup_mma_wait(1, deps=[scores])
     new_weights, peak, mass, decay = _softmax(scores, peak, mass, limits, scale, V)
     total, weights = warpgroup_mma_wait(0, deps=[total, weights])
-    gl.thread_barrier()  # one thread speaks for the four warps
-    mbarrier.arrive(ring[4].index((taken + 1) % V.stages))
-    mbarrier.arrive(ring[6].index(taken % V.stages))
+    _free_tile(rings[0], taken + 1)
+    _free_tile(rings[1], taken)
     weights = gl.convert_layout(new_weights.to(weights.dtype), weights.type.layout)
     return weights, _scaled(total, decay), peak, mass, taken + 1
 
 
 @gluon.jit
 def _attend(
-    work: gl.tuple, tensors: gl.tuple, ring: gl.tuple, HALF: gl.constexpr, V: gl.constexpr
+    work: gl.tuple, tensors: gl.tuple, rings: gl.tuple, HALF: gl.constexpr, V: gl.constexpr
 ) -> None:
     items, programs = work
-    query_base, rope_base, out, lse, positions, scale = tensors
+    queries, out, positions, scale = tensors
     SCORES: gl.constexpr = _product_layout(V.keys)
-    TOTAL: gl.constexpr = _product_layout(V.value_dim)
     taken = 0
     for turn in range(_turns(programs)):
         item, block = flash.load_item(items, _program(turn), V), _program(turn) % V.blocks
-        first, _, _, begin, end, part = item
+        first, _, _, begin, end, _ = item
         source, live = _row_pointers(
-            query_base, item, block, V.query_token_stride, V.query_head_stride, V.key_dim, HALF, V
+            queries, item, block, V.query_token_stride, V.query_head_stride, HALF, V
         )
         q = gl.convert_layout(gl.load(source, live, 0.0), _operand_layout(V.keys))
-        queries = (q, q)
-        if V.rope_dim > 0:
-            rope, rope_live = _row_pointers(
-                rope_base, item, block, V.heads * V.rope_dim, V.rope_dim, V.rope_dim, HALF, V
-            )
-            queries = (q, gl.convert_layout(gl.load(rope, rope_live, 0.0), _operand_layout(V.keys)))
-        tokens, heads, row_live = _rows(item, block, HALF, SCORES, V)
-        least = gl.load(positions + first) if V.page > 0 else first
+        tokens, least = _rows(item, block, HALF, SCORES, V)[0], gl.load(positions + first)
         limits = gl.minimum((tokens - first).to(gl.int32) + least, end - 1)
-        total = gl.zeros([GROUP_ROWS, V.value_dim], gl.float32, TOTAL)
+        total = gl.zeros([GROUP_ROWS, V.key_dim], gl.float32, _product_layout(V.key_dim))
         peak = gl.full([GROUP_ROWS], -INF, gl.float32, gl.SliceLayout(1, SCORES))
-        mass = gl.zeros_like(peak)
-        if V.page == 0 and part == RESUME:
-            earlier, out_live = _row_pointers(
-                out, item, block, V.heads * V.value_dim, V.value_dim, V.value_dim, HALF, V
-            )
-            total = gl.convert_layout(gl.load(earlier, out_live, 0.0), TOTAL).to(gl.float32)
-            peak, mass = gl.load(lse + tokens * V.heads + heads, row_live, 0.0), mass + 1
 
         # From the last keys to the first, so that the tiles that need a mask come first.
         tiles = gl.cdiv(end - begin, V.keys)
         start = begin + (tiles - 1) * V.keys
-        scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, ring, taken, V)])
-        gl.thread_barrier()
-        mbarrier.arrive(ring[4].index(taken % V.stages))
-        weights, peak, mass, decay = _softmax(scores, peak, mass, limits - start, scale, V)
-        weights = gl.convert_layout(weights.to(q.dtype), _operand_layout(V.value_dim))
+        scores = warpgroup_mma_wait(0, deps=[_start_scores(q, rings[0], taken, V)])
+        _free_tile(rings[0], taken)
+        weights, peak, mass, _decay = _softmax(
+            scores, peak, gl.zeros_like(peak), limits - start, scale, V
+        )
+        weights = gl.convert_layout(weights.to(q.dtype), _operand_layout(V.key_dim))
         if start + V.keys > end:
-            _clear_unwritten(ring, taken, end - start, V)
-        state = (weights, _scaled(total, decay), peak, mass, taken)
+            _clear_unwritten(_await_tile(rings[1], taken), end - start, V)
+        state = (weights, total, peak, mass, taken)
         unmasked = gl.minimum(tiles - 1, gl.maximum(least + 1 - begin, 0) // V.keys)
         for back in range(1, tiles - unmasked):
-            state = _next_tile(state, queries, ring, limits - (start - back * V.keys), scale, V)
+            state = _next_tile(state, q, rings, limits - (start - back * V.keys), scale, V)
         for _ in range(unmasked):
-            state = _next_tile(state, queries, ring, None, scale, V)
+            state = _next_tile(state, q, rings, None, scale, V)
         weights, total, peak, mass, taken = state
-        total = _start_weighing(weights, total, ring, taken, V)
+        total = warpgroup_mma(weights, _await_tile(rings[1], taken), total, is_async=True)
         total, weights = warpgroup_mma_wait(0, deps=[total, weights])
-        gl.thread_barrier()
-        mbarrier.arrive(ring[6].index(taken % V.stages))
+        _free_tile(rings[1], taken)
         taken += 1
 
-        result = _scaled(total, 1.0 / mass).to(q.dtype)
-        target, target_live = _row_pointers(
-            out, item, block, V.heads * V.value_dim, V.value_dim, V.value_dim, HALF, V
+        result = gl.convert_layout(
+            _scaled(total, 1.0 / mass).to(q.dtype), _memory_layout(V.key_dim)
         )
-        gl.store(target, gl.convert_layout(result, _memory_layout(V.value_dim)), target_live)
+        target, live = _row_pointers(out, item, block, V.heads * V.key_dim, V.key_dim, HALF, V)
+        gl.store(target, result, live)
 
 
 @gluon.jit
-def _clear_unwritten(ring: gl.tuple, taken: gl.tensor, written: gl.tensor, V: gl.constexpr) -> None:
+def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> None:
     """The lines past the end may hold another request's NaN. Both groups write the same zeros."""
-    LAYOUT: gl.constexpr = _memory_layout(V.value_dim)
-    mbarrier.wait(ring[5].index(taken % V.stages), taken // V.stages & 1)
-    tile = ring[2].index(taken % V.stages)
+    LAYOUT: gl.constexpr = _memory_layout(V.key_dim)
     lines = gl.arange(0, V.keys, gl.SliceLayout(1, LAYOUT))
     tile.store(gl.where(lines[:, None] < written, tile.load(LAYOUT), 0.0))
     fence_async_shared()
@@ -270,29 +239,27 @@ def _clear_unwritten(ring: gl.tuple, taken: gl.tensor, written: gl.tensor, V: gl
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [V.stages, 1], mbarrier.MBarrierLayout())
-    for at in gl.static_range(V.stages):
+def _barriers(COUNT: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for at in gl.static_range(STAGES):
         mbarrier.init(barriers.index(at), count=COUNT)
     return barriers
 
 
 @gluon.jit
-def _tiles(source: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    shape: gl.constexpr = [V.stages, V.keys, source.block_type.shape[1]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+def _ring(source: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """Buffers, with barriers that say when each is full and when both groups are done with it."""
+    tiles = gl.allocate_shared_memory(source.dtype, [STAGES, V.keys, V.key_dim], source.layout)
+    return tiles, _barriers(1), _barriers(2)
 
 
 # The arguments are those of `flash._flash`. Grid: at most one program for each processor.
 @gluon.jit(do_not_specialize=["row_pages"])
 def pipelined_flash(
     queries: gl.tensor,
-    rope_queries: gl.tensor,
     keys: gl.tensor,
-    rope_keys: gl.tensor,
     values: gl.tensor,
     out: gl.tensor,
-    lse: gl.tensor,
     items: gl.tensor,
     used: gl.tensor,
     positions: gl.tensor,
@@ -302,19 +269,14 @@ def pipelined_flash(
     V: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    k_tiles = _tiles(keys, V)
-    rope_tiles = _tiles(rope_keys, V) if V.rope_dim > 0 else k_tiles
-    signals = (_barriers(1, V), _barriers(2, V), _barriers(1, V), _barriers(2, V))
-    ring = (k_tiles, rope_tiles, _tiles(values, V)) + signals  # noqa: RUF005 (no * in a kernel)
-    work = (items, gl.load(used) * V.blocks)
+    rings, work = (_ring(keys, V), _ring(values, V)), (items, gl.load(used) * V.blocks)
     await_inputs(OVERLAP)
-    tensors = (queries, rope_queries, out, lse, positions, scale)
-    sources = (keys, rope_keys, values, page_table, row_pages)
+    tensors, sources = (queries, out, positions, scale), (keys, values, page_table, row_pages)
     gl.warp_specialize(
         [
-            (_attend, (work, tensors, ring, gl.constexpr(0), V)),
-            (_attend, (work, tensors, ring, gl.constexpr(1), V)),
-            (_copy_keys, (work, sources, ring, V)),
+            (_attend, (work, tensors, rings, gl.constexpr(0), V)),
+            (_attend, (work, tensors, rings, gl.constexpr(1), V)),
+            (_copy_keys, (work, sources, rings, V)),
         ],
         [4, 1],
         [232, 40],

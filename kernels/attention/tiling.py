@@ -26,6 +26,7 @@ def choose_tiling(geometry: Geometry, shape: Shape) -> Tiling:
         wide, new = Tiles(64, 64, 8, 2), Tiles(128, 64, 8, 3, peel=True) if long else prefill
         narrow = wide if geometry.heads >= 64 else Tiles(16, 64, 4, 2)
         return Tiling(narrow, wide, new, 2 * processors, processors - 16)
-    if long and geometry.head_dim <= 128:
-        prefill = Tiles(128, 64, 4, 3, peel=True, tma=True)
+    pipelined = chip().gluon and geometry.head_dim in (64, 128) and shape.tokens > 1024
+    if pipelined or (long and geometry.head_dim <= 128):
+        prefill = Tiles(128, 64, 4, 3, peel=True, tma=True, pipelined=pipelined)
     return Tiling(Tiles(16, 64, 4, 3), prefill, prefill, 4 * processors, processors)

@@ -1,5 +1,7 @@
 """Both backends against attention written out plainly, over scattered pages among NaN."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -106,6 +108,25 @@ def test_grouped_query(device, dtype, module, spans, heads, kv_heads, page_size,
     check_grouped(
         Scene(spans, geometry_of(dtype, heads, kv_heads, dim, page_size), dim), module, scoring
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [(8, 2, 128, 64), (7, 1, 128, 128), (9, 3, 64, 64), (2, 2, 128, 64)]
+)
+def test_long_prefills_beside_decodes(sizes):
+    spans = [(270, 1, 0), (3000, 301, 0), (70, 2, 0), (0, 4100, 0), (0, 64, 0), (0, 3, 0)]
+    with torch.device("cuda"):
+        scene = Scene(spans, geometry_of(torch.bfloat16, *sizes), sizes[2])
+        check_grouped(scene, paged, Scoring(0.15))
+
+
+@pytest.mark.parametrize("module", [paged, reference])
+def test_decodes_whose_positions_the_host_overestimates(device, dtype, module):
+    geometry = replace(geometry_of(dtype, 8, 2, 32, 64), loose=True)
+    scene = Scene([(330, 1, 0), (60, 1, 0), (190, 1, 0), (0, 1, 0)], geometry, 32)
+    scene.sequences.starts[:] += [9, 8, 2, 1]
+    check_grouped(scene, module, Scoring(0.2))
 
 
 @pytest.mark.parametrize("module", [paged, reference])

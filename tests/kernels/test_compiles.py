@@ -40,6 +40,7 @@ def compile_for_hopper(overrides):
         pytest.param("model=deepseek_lite quant=w8a8_int8", marks=pytest.mark.slow),
         pytest.param("model=qwen3_30b_a3b quant=fp8_block", marks=pytest.mark.slow),
         pytest.param("model=qwen3_8b", marks=pytest.mark.slow),
+        pytest.param("model=qwen3_0_6b lora=triton speculative=ngram", marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_and_fit_in_shared_memory(overrides):

@@ -8,9 +8,10 @@ import zlib
 from array import array
 
 from framework.engine.loop import Engine
-from framework.planner.plan import CachePlan, SchedulerPlan
+from framework.planner.plan import CachePlan, SchedulerPlan, SpeculationPlan
 from framework.protocol import Control, Output, Progress, Reply, Submit, TokenLogprobs
 from framework.scheduler.scheduler import Scheduler
+from framework.scheduler.speculative import SpeculativeScheduler
 from framework.scheduler.step import NOT_A_TOKEN, PADDING_PAGE, Extras, StepResult
 
 VOCABULARY = 7
@@ -23,8 +24,8 @@ def inputs_of(request):
     return [-1 - value for value in array("i", request.embeddings)]
 
 
-def states_of(inputs, salt):
-    states, state = [], zlib.crc32(salt.encode())
+def states_of(inputs, request):
+    states, state = [], zlib.crc32(f"{request.cache_salt}{request.adapter or ''}".encode())
     for value in inputs:
         state = zlib.crc32(b"%d," % value, state)
         states.append(state)
@@ -46,13 +47,13 @@ def pool(request, states):
 def expected(request):
     """The whole reply, computed with no pages, chunks or cache."""
     inputs, reply = inputs_of(request), Output(request.id, [], "length")
-    states = states_of(inputs, request.cache_salt)
+    states = states_of(inputs, request)
     if request.pooling:
         reply.pooled = pool(request, states)
     if request.logprobs and request.logprobs.prompt_from:
         reply.prompt_logprobs = [score(s) for s in states[request.logprobs.prompt_from - 1 : -1]]
     for _ in range(request.max_tokens):
-        states = states_of(inputs + reply.tokens, request.cache_salt)
+        states = states_of(inputs + reply.tokens, request)
         token = next_token(inputs, states[-1])
         if token == NOT_A_TOKEN:
             reply.finish = "error"
@@ -81,7 +82,7 @@ class Launched:
 class PagedModel:
     def __init__(self, pages, page_size, rows, budget):
         self.pages, self.page_size, self.rows, self.budget = pages, page_size, rows, budget
-        self.kv = {}
+        self.kv, self.host, self.slots = {}, {}, {}
         self.requests, self.inputs, self.tables, self.computed = {}, {}, {}, {}
         self.steps, self.in_flight, self.calls = [], [], []
         self.profile = None
@@ -91,22 +92,36 @@ class PagedModel:
         self.steps.append(step)
         assert 0 < sum(step.counts) <= self.budget and min(step.counts) > 0
         assert len(set(step.rows)) == len(step.rows)
+        offsets = range(self.page_size)
+        for page, slot in step.stores:
+            self.host[slot] = [self.kv[page, offset] for offset in offsets]
+        for slot, page in step.loads:
+            self.kv.update(
+                zip(((page, offset) for offset in offsets), self.host[slot], strict=True)
+            )
         for admission in step.admissions:
+            self.slots[admission.slot] = admission.request.adapter
             row = admission.row
             assert 0 <= row < self.rows
             assert not any(row in launched.step.rows for launched in self.in_flight)
             self.requests[row] = admission.request
             self.inputs[row] = inputs_of(admission.request) + admission.generated
-            self.tables[row], self.computed[row] = [], []
+            self.tables[row], self.computed[row], self.slots["row", row] = [], [], admission.slot
         for row, index, pages in step.page_grants:
             assert index == len(self.tables[row])
             assert all(PADDING_PAGE < page <= self.pages for page in pages)
             self.tables[row] += pages
 
         self.states, written = [], set()
-        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
+        for index, row in enumerate(step.rows):
+            start, count = step.starts[index], step.counts[index]
+            assert self.slots[self.slots["row", row]] == self.requests[row].adapter
+            if index < step.decodes:
+                assert len(self.inputs[row]) - 1 <= start and self.slot(row, start + count - 1)
+                start = len(self.inputs[row]) - 1
+                self.draft(row, count - 1)
             assert start + count <= len(self.inputs[row])
-            states = states_of(self.inputs[row][: start + count], self.requests[row].cache_salt)
+            states = states_of(self.inputs[row][: start + count], self.requests[row])
             self.states.append(states)
             self.computed[row] += states[start:]
             for position in range(start, start + count):
@@ -117,6 +132,21 @@ class PagedModel:
         for row, states in zip(step.rows, self.states, strict=True):
             assert [self.kv.get(self.slot(row, p)) for p in range(len(states))] == states
 
+    def draft(self, row, count):
+        """Two in three guesses are right."""
+        inputs = self.inputs[row]
+        for _ in range(count):
+            state = states_of(inputs, self.requests[row])[-1]
+            inputs.append((state + (state % 3 == 0)) % VOCABULARY)
+
+    def verify(self, inputs, states, drafts):
+        """Drop the rejected drafts, and return the accepted ones."""
+        known = first = len(inputs) - drafts
+        while known < len(inputs) and inputs[known] == next_token(inputs, states[known - 1]):
+            known += 1
+        del inputs[known:], states[known:]
+        return inputs[first:]
+
     def slot(self, row, position):
         return self.tables[row][position // self.page_size], position % self.page_size
 
@@ -125,10 +155,12 @@ class PagedModel:
         step, result = self.steps[-1], StepResult([])
         for index, (row, states) in enumerate(zip(step.rows, self.states, strict=True)):
             request, inputs, tokens = self.requests[row], self.inputs[row], []
+            if index < step.decodes:
+                tokens = self.verify(inputs, states, step.counts[index] - 1)
             if step.samples[index]:
                 assert len(states) == len(inputs) < len(request.prompt) + request.max_tokens
                 tokens.append(self.draw(inputs, states[-1], masks.get(index)))
-                inputs += tokens
+                inputs.append(tokens[-1])
             result.tokens.append(tokens)
             extras = self.extras(row, step.starts[index], states, tokens)
             if extras != Extras():
@@ -147,7 +179,7 @@ class PagedModel:
         request, extras = self.requests[row], Extras()
         length = len(request.prompt)
         if request.logprobs and tokens:
-            extras.logprobs = [score(states[-1])]
+            extras.logprobs = [score(state) for state in states[-len(tokens) :]]
         if request.logprobs and request.logprobs.prompt_from:
             first = max(start + 1, request.logprobs.prompt_from)
             scored = range(first, min(len(states), length - 1) + 1)
@@ -173,12 +205,27 @@ class PagedModel:
 class Rig:
     """An engine, and the channel to it. Replies are collected from their outputs."""
 
-    def __init__(self, pages=64, page_size=4, rows=8, budget=32, reuse=True, **engine_options):
-        self.scheduler = Scheduler(
-            SchedulerPlan(max_batch_tokens=budget, max_running=rows, watchdog_seconds=60),
-            CachePlan(reuse_prefixes=reuse, page_size=page_size, pool_tokens=None),
+    def __init__(
+        self, pages=64, page_size=4, rows=8, budget=32, reuse=True, *,
+        cache=(), order="fcfs", drafts=0, adaptive=False, slots=0, **engine_options,
+    ):  # fmt: skip
+        plans = (
+            SchedulerPlan(
+                max_batch_tokens=budget, max_running=rows, watchdog_seconds=60, order=order
+            ),
+            CachePlan(reuse_prefixes=reuse, page_size=page_size, pool_tokens=None, **dict(cache)),
             pages * page_size,
         )
+        self.scheduler = Scheduler(*plans, adapter_slots=slots)
+        if drafts:
+            speculation = SpeculationPlan(
+                method="ngram",
+                tokens=drafts,
+                adaptive=adaptive,
+                step_tokens=budget - rows,
+                step_costs=tuple(1 + 2**power / 16 for power in range(12)),
+            )
+            self.scheduler = SpeculativeScheduler(*plans, speculation, slots)
         self.model = PagedModel(pages, page_size, rows, budget)
         self.engine = Engine(self.scheduler, self.model, self, **engine_options)
         self.commands, self.events = [], []

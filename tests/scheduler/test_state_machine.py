@@ -7,6 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from framework.cache.journal import BlockRemoved, BlockStored
 from framework.protocol import Abort, LogprobsRequest
 from tests.scheduler.paged_model import POISON, Rig
 
@@ -21,6 +22,7 @@ FEATURES = [
     {"pooling": "last"},
     {"return_experts": True, "stop_token_ids": (4,)},
     {"cache_salt": "other"},
+    *({"adapter": adapter} for adapter in (1, 2, 3)),
 ]
 REQUESTS = st.fixed_dictionaries(
     {
@@ -33,6 +35,14 @@ REQUESTS = st.fixed_dictionaries(
         "embedded": st.booleans(),
     }
 )
+CACHES = st.fixed_dictionaries(
+    {
+        "eviction": st.sampled_from(["lru", "lfu"]),
+        "host_pages": st.sampled_from([40, 3, 0, 1]),
+        "write_policy": st.sampled_from(["write_back", "write_through", "write_through_selective"]),
+        "events": st.sampled_from(["on", None]),
+    }
+)
 
 
 class Serving(RuleBasedStateMachine):
@@ -42,10 +52,15 @@ class Serving(RuleBasedStateMachine):
         budget=st.sampled_from([4, 7, 32]),
         reuse=st.sampled_from([True, True, False]),
         depth=st.sampled_from([2, 1, 3]),
+        cache=CACHES,
+        order=st.sampled_from(["fcfs", "longest_prefix"]),
+        drafts=st.sampled_from([0, 3, 1]),
     )
-    def build(self, pages, page_size, budget, reuse, depth):
-        self.capacity = pages * page_size
-        self.rig = Rig(pages, page_size, 4, budget, reuse, steps_in_flight=depth)
+    def build(self, pages, page_size, budget, reuse, depth, cache, order, drafts):
+        self.capacity, self.mirror = pages * page_size, {"GPU": set(), "CPU": set()}
+        drafts = min(drafts, page_size - 1, budget - 4)
+        options = {"cache": cache, "order": order, "drafts": drafts, "slots": 2}
+        self.rig = Rig(pages, page_size, 4, budget, reuse, steps_in_flight=depth, **options)
 
     @rule(requests=st.lists(REQUESTS, min_size=1, max_size=4))
     def arrive(self, requests):
@@ -83,6 +98,36 @@ class Serving(RuleBasedStateMachine):
         assert not self.rig.model.in_flight
         self.rig.control("resume")
 
+    @rule(weights_changed=st.booleans())
+    def retract(self, weights_changed):
+        self.rig.control("pause")
+        self.rig.scheduler.retract()
+        if weights_changed:
+            self.rig.scheduler.invalidate()
+        assert self.rig.scheduler.stats().held_pages == 0
+        self.rig.control("resume")
+
+    @invariant()
+    def events_tell_what_both_tiers_hold(self):
+        pool = self.rig.scheduler.pool
+        if not getattr(pool, "journal", None):
+            return
+        for event in pool.journal.take():
+            if isinstance(event, BlockStored):
+                self.mirror[event.medium].update(event.block_hashes)
+            elif isinstance(event, BlockRemoved):
+                self.mirror[event.medium].difference_update(event.block_hashes)
+            else:
+                self.mirror = {"GPU": set(), "CPU": set()}
+        held = {
+            "GPU": [node.digest for node in pool._tree._nodes.values()],
+            "CPU": pool.host._slots,
+        }
+        for medium, digests in held.items():
+            assert self.mirror[medium] == {int.from_bytes(d[:8], signed=True) for d in digests}
+        slots = [*pool.host._free, *pool.host._slots.values()]
+        assert sorted(slots) == list(range(pool.host.total))
+
     @invariant()
     def pages_are_accounted_for(self):
         scheduler = self.rig.scheduler
@@ -96,7 +141,8 @@ class Serving(RuleBasedStateMachine):
 
         pins = Counter(node for table in tables for node in table.path)
         assert all(node.pins == pins[node] for node in nodes)
-        age = {node: index for index, node in enumerate(tree._unpinned)}
+        queue = [node for worth in sorted(tree._unpinned) for node in tree._unpinned[worth]]
+        age = {node: index for index, node in enumerate(queue)}
         assert set(age) == set(nodes) - set(pins)
         for node in nodes:
             parent = node.edge[0]
@@ -110,5 +156,5 @@ class Serving(RuleBasedStateMachine):
 
 TestServing = Serving.TestCase
 TestServing.settings = settings(
-    max_examples=200, stateful_step_count=25, derandomize=True, deadline=None, database=None
+    max_examples=300, stateful_step_count=25, derandomize=True, deadline=None, database=None
 )
