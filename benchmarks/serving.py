@@ -48,16 +48,16 @@ PEER = {
 
 
 @contextmanager
-def server(overrides: list[str], log: Path) -> Iterator[float]:
+def server(overrides: list[str], log: Path, port: int = PORT) -> Iterator[float]:
     """A running server, and the seconds that it took to become healthy."""
-    command = [sys.executable, ROOT / "run.py", f"server.port={PORT}", *overrides]
+    command = [sys.executable, ROOT / "run.py", f"server.port={port}", *overrides]
     started = time.monotonic()
     with log.open("a") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
     try:
         while process.poll() is None and time.monotonic() < started + START_LIMIT_SECONDS:
             with suppress(OSError):
-                urllib.request.urlopen(f"http://127.0.0.1:{PORT}/health", timeout=2).close()
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2).close()
                 break
             time.sleep(0.1)
         else:
