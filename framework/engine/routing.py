@@ -64,7 +64,7 @@ class Router:
         """A hash for each run of whole blocks from the prompt's start."""
         if request.embeddings is not None:
             return []
-        hashes, last, block = [], hash(request.cache_salt), self._block
+        hashes, last, block = [], hash((request.cache_salt, request.adapter)), self._block
         for end in range(block, len(request.prompt) + 1, block):
             hashes.append(last := hash((last, *request.prompt[end - block : end])))
         return hashes

@@ -70,13 +70,11 @@ def check_same(first: Plan, other: Plan) -> None:
     if not differing:
         return
     listed = (
-        (path, key)
-        for field, key in KEYS.items()
-        for path in differing
-        if f"{path}.".startswith(f"{field}.")
+        (path, field) for field in KEYS for path in differing if f"{path}.".startswith(f"{field}.")
     )
-    path, key = next(listed, (differing[0], differing[0]))
-    if path.startswith(f"{key}.") and not path.endswith(".name"):
+    path, field = next(listed, (differing[0], differing[0]))
+    key = KEYS.get(field, field)
+    if key == field and not path.endswith(".name"):
         key = path
     elif path.startswith("checkpoint.config."):
         key += f" ({path.removeprefix('checkpoint.config.')})"

@@ -1,6 +1,7 @@
 """Which expert goes into which slot of which rank, from the tokens that each was sent."""
 
 import heapq
+import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,8 +84,9 @@ def why_unusable(counts: ExpertCounts, architecture: Architecture) -> str | None
 def read_counts(path: str, architecture: Architecture) -> ExpertCounts:
     key = f"parallel.expert_counts={path}"
     try:
-        counts = msgspec.json.decode(Path(path).expanduser().read_bytes(), type=CountsFile).counts
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+        saved = json.loads(Path(path).expanduser().read_bytes())  # it tells the encoding and BOM
+        counts = msgspec.convert(saved, CountsFile).counts
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(f"{key}: {cause}; name a file saved from /expert_counts") from None
     if why := why_unusable(counts, architecture):

@@ -63,6 +63,17 @@ def assert_gone(processes):
     wait_for(lambda: not any(map(alive, processes)), PROMISED_SECONDS)
 
 
+def assert_f20(server, victim, fault, everyone):
+    stream = server.send("/v1/completions", ENDLESS)
+    stream.next_event()
+    server.ok("/pause_generation", {"mode": "in_place"})  # so that the stream cannot end first
+    victim.send_signal(fault)
+    server.send("/continue_generation")
+    assert "the engine failed" in stream.finish().events[-1]["error"]["message"]
+    assert server.process.wait(PROMISED_SECONDS) == 1
+    assert_gone(everyone)
+
+
 def generate(server, prompts, count, sampling=(), **fields):
     """For each prompt, its exact results and its logprobs."""
     sampling = GREEDY | {"max_new_tokens": count} | dict(sampling)

@@ -5,10 +5,9 @@ import signal
 import pytest
 
 from tests.parallel.serving import (
-    ENDLESS,
     PROMISED_SECONDS,
     TIGHT,
-    assert_gone,
+    assert_f20,
     assert_same,
     everything,
     generate,
@@ -18,6 +17,7 @@ from tests.parallel.serving import (
 from tests.support.engine import random_prompts
 from tests.support.server import Server, wait_for
 
+slow = pytest.mark.slow
 GRANITE = "model=granite_moe", "cache.pool_tokens=2048", "dtype=float32"
 MODES = [
     "tp=2",
@@ -25,11 +25,11 @@ MODES = [
     "tp=2 parallel=expert parallel.dispatcher=all_to_all",
     "tp=2 parallel=expert parallel.dispatcher=low_latency",
     "tp=2 parallel=dp_attention",
-    "tp=3 parallel=dp_attention parallel.dispatcher=standard",
     "dp=2",
     "pp=2",
-    "pp=3",
     "tp=2 pp=2",
+    pytest.param("tp=3 parallel=dp_attention parallel.dispatcher=standard", marks=slow),
+    pytest.param("pp=3", marks=slow),
 ]
 
 
@@ -57,17 +57,6 @@ def assert_pause_holds_every_rank(server):
     server.wait_until_idle()
 
 
-def assert_f20(server, victim, fault, everyone):
-    stream = server.send("/v1/completions", ENDLESS)
-    stream.next_event()
-    server.ok("/pause_generation", {"mode": "in_place"})  # so that the stream cannot end first
-    victim.send_signal(fault)
-    server.send("/continue_generation")
-    assert "the engine failed" in stream.finish().events[-1]["error"]["message"]
-    assert server.process.wait(PROMISED_SECONDS) == 1
-    assert_gone(everyone)
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_f22_same_as_one_rank_and_f20_a_dead_rank_ends_all(v3, expected, mode):
     with Server(f"model.path={v3}", *TIGHT, *mode.split()) as server:
@@ -84,8 +73,8 @@ def test_f22_same_as_one_rank_and_f20_a_dead_rank_ends_all(v3, expected, mode):
     "mode",
     [
         "tp=2 parallel=dp_attention",
-        pytest.param("dp=2", marks=pytest.mark.slow),
-        pytest.param("tp=2 pp=2", marks=pytest.mark.slow),
+        pytest.param("dp=2", marks=slow),
+        pytest.param("tp=2 pp=2", marks=slow),
     ],
 )
 def test_two_torchrun_agents(v3, expected, mode):
@@ -98,6 +87,7 @@ def test_two_torchrun_agents(v3, expected, mode):
         assert second.process.wait(PROMISED_SECONDS) == 1
 
 
+@slow
 @pytest.mark.parametrize(
     ("family", "mode"),
     [
@@ -125,8 +115,10 @@ def granite_answers(server):
     return generate(server, [prompt], 8) + lone_grammar_and_abort(server, vocabulary=40000)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["tp=2", "tp=2 parallel=dp_attention", "pp=2"])
+@slow
+@pytest.mark.parametrize(
+    "mode", ["tp=2", "tp=2 parallel=dp_attention", "tp=2 dp=2 parallel=expert", "pp=2"]
+)
 def test_f22_trained_granite(granite_alone, mode):
     with Server(*GRANITE, *mode.split()) as server:
         assert_same(granite_answers(server.ready()), granite_alone)
