@@ -1,6 +1,6 @@
-"""Tile sizes for dense and expert products: rules drawn from searches on an H100.
+"""Tile sizes for dense and expert products: tuned tables, or rules drawn from H100 searches.
 
-Here a tile's `k` is in bytes, until `_fitted` turns it into inputs.
+In the rules, a tile's `k` is in bytes, until `_fitted` turns it into inputs.
 """
 
 from typing import Literal
@@ -8,6 +8,7 @@ from typing import Literal
 import triton
 
 from kernels.gemm.tile import Tiles
+from kernels.gemm.tuned import Role, Shape, Tables
 from kernels.launch import chip
 from kernels.operands import GROUP, Matrix
 
@@ -16,6 +17,57 @@ Kind = Literal["whole", "gated", "terms", "precise"]
 
 UNGROUPED_TOKENS = 2  # so few tokens seldom share an expert: each choice is its own tile
 SHORT_INPUT_BYTES = 256  # a product this shallow is all prologue and epilogue
+MOST_SUMS = 128  # accumulators a thread; beyond that registers spill, or ptxas gives up
+
+_tables = Tables()
+
+
+def use_tables(tables: Tables) -> Tables:
+    """Set this process's tables, as one sets Triton's cache, and return the earlier ones."""
+    global _tables
+    earlier, _tables = _tables, tables
+    return earlier
+
+
+def _power_of_two(size: int, least: int, most: int) -> int:
+    return max(least, min(most, 1 << max(1, size).bit_length() - 1))
+
+
+def runnable(tiles: Tiles, shape: Shape, weight: Matrix) -> Tiles:
+    """The nearest tiles that compile and fit on this chip, whatever a table asks for."""
+    size, halves = weight.values.itemsize, 1 + shape.gated
+    deepest = GROUP if weight.encoding == "fp8_group" else 512 // size
+    m, n = (_power_of_two(side, 16, 32 if size == 4 else 256) for side in tiles[:2])
+    k = _power_of_two(tiles.k, 32, min(deepest, triton.next_power_of_2(shape.inputs)))
+    warps = _power_of_two(tiles.warps, 2, 8)
+    while m * n * halves > MOST_SUMS * 32 * warps:
+        if warps < 8:
+            warps *= 2
+        else:
+            m, n = (m // 2, n) if m > n else (m, n // 2)
+    span = min(tiles.span, 64) if shape.role == "experts_down" else 1
+    # Results change layout through shared memory. With a span, the next loads are under way then.
+    room = chip().shared_bytes - 4096
+    while 4 * m * n > room:
+        m, n = (m // 2, n) if m > n else (m, n // 2)
+    span = span if 8 * m * n <= room else 1
+    room -= 4 * m * n * (span > 1)
+    while k > 32 and 2 * (m + n * halves) * k * size > room:
+        k //= 2
+    stage = (m + n * halves) * (k * size + 4 * (weight.encoding == "fp8_group"))  # with scales
+    stages = max(1, min(tiles.stages, 8, room // stage))
+    splits = _power_of_two(tiles.splits, 1, 8) if shape.role == "terms" else 1
+    band = min(tiles.band, 64)
+    return Tiles(m, n, k, warps, stages, band, tiles.swap and size < 4, tiles.tma, splits, span)
+
+
+def _tuned(role: Role, tokens: int, choices: int, weight: Matrix, rules: Tiles) -> Tiles:
+    shape = Shape.of(role, weight, choices)
+    if (wanted := _tables.find(shape, weight, tokens, rules)) is None:
+        return rules
+    if (tiles := runnable(wanted, shape, weight)) != wanted:
+        _tables.misfits.add(shape)
+    return tiles
 
 
 def _fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
@@ -64,8 +116,7 @@ def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles
     return Tiles(128, 128, 128, 8 if blocked else 4, 3, tma=True)
 
 
-def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
-    """None where cuBLAS is faster."""
+def dense_rules(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
     height, inputs = weight.values.shape
     outputs, gated = height // 2 if kind == "gated" else height, kind == "gated"
     if weight.encoding == "plain" and kind != "precise":
@@ -102,5 +153,18 @@ def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Til
     return Tiles(64 if per_expert <= 96 or blocked else 128, 128, 128, 4, 3, tma=True)
 
 
-def expert_tiles(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
+def expert_rules(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
     return _fitted(_expert_shape(tokens, choices, weight, gated), weight, gated)
+
+
+def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
+    """None where cuBLAS is faster."""
+    rules = dense_rules(tokens, weight, kind)
+    if rules is None or kind == "precise" or weight.encoding == "plain":
+        return rules
+    return _tuned(kind, tokens, 0, weight, rules)
+
+
+def expert_tiles(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
+    rules = expert_rules(tokens, choices, weight, gated)
+    return _tuned("experts_up" if gated else "experts_down", tokens, choices, weight, rules)

@@ -1,0 +1,183 @@
+"""A product to tune, with made-up operands on which to run and check any tiles."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from kernels.check import row_error
+from kernels.encoding.reference import encode, to_codes
+from kernels.gemm import fused, reference
+from kernels.gemm.tile import Tiles
+from kernels.gemm.tiling import dense_rules, expert_rules
+from kernels.gemm.tuned import Shape
+from kernels.launch import rehearsal
+from kernels.moe.fused import Grouping, expert_product, group_pairs
+from kernels.norm.fused import add_norm
+from kernels.operands import CODE_LIMITS, CODE_TYPES, Activations, Encoding, Matrix, scale_columns
+from kernels.routing.reference import NO_EXPERT
+
+ACTIVATION = "silu"
+MOST_CALLS = 64
+CHECKED_EXPERTS = 12  # and the last one
+# Of a row's norm. Both sides multiply the same codes, so only the result's rounding differs.
+TOLERANCE = 0.02
+
+
+class Product(Struct, frozen=True):
+    shape: Shape
+    encoding: Encoding
+    dtype: str
+    scale_rows: int
+    routed: int = 0  # the experts that a token chooses from, those of other ranks included
+    shared: int = 0  # the last experts, which every token takes
+    uses: int = 1  # in a step
+
+    def matrix(self, device: torch.device) -> Matrix:
+        shape, dtype = self.shape, getattr(torch, self.dtype)
+        experts, height = [shape.experts] * bool(shape.experts), shape.outputs * (1 + shape.gated)
+        kind = CODE_TYPES.get(self.encoding, dtype)
+        values = torch.empty(*experts, height, shape.inputs, dtype=kind, device=device)
+        if self.encoding == "plain":
+            return Matrix(values, dtype)
+        grid = (-(-height // self.scale_rows), scale_columns(self.encoding, shape.inputs))
+        scales = torch.empty(*experts, *grid, dtype=torch.float32, device=device)
+        return Matrix(values, dtype, self.encoding, scales, self.scale_rows)
+
+    def rules(self, tokens: int) -> Tiles:
+        shape, weight = self.shape, self.matrix(torch.device("meta"))
+        if shape.role == "experts_up" or shape.role == "experts_down":
+            return expert_rules(tokens, shape.choices, weight, shape.gated)
+        tiles = dense_rules(tokens, weight, shape.role)
+        assert tiles, "cuBLAS takes only 16-bit products, which are not tuned"
+        return tiles
+
+    def rows(self, tokens: int) -> float:
+        """The tokens that meet one matrix, on average."""
+        return tokens * (self.shape.choices - self.shared) / self.routed if self.routed else tokens
+
+
+class Job(Struct, frozen=True):
+    """What a worker compiles."""
+
+    product: Product
+    tokens: int
+    tiles: Tiles
+    sm: int
+    shared_bytes: int
+
+
+def compile_kernels(launches: Callable[[], object]) -> list[Any]:
+    def rehearse() -> list[Any]:
+        with rehearsal() as kernels:
+            launches()
+        return kernels
+
+    # After a failed compilation Triton stays in its background mode, so give it its own context.
+    return contextvars.copy_context().run(rehearse)
+
+
+class Weights:
+    """Enough copies of a random matrix that `cold_bytes` pass before one is read again."""
+
+    def __init__(self, product: Product, device: torch.device, cold_bytes: int = 0) -> None:
+        self.product, self.device, self.cold_bytes = product, device, cold_bytes
+        first = product.matrix(device)
+        if device.type != "meta":
+            _randomize(first)
+        more = min(MOST_CALLS - 1, cold_bytes // first.values.nbytes)
+        self.copies = [first, *(first._replace(values=first.values.clone()) for _ in range(more))]
+
+
+def _randomize(weight: Matrix) -> None:
+    """Bell-shaped values, as trained weights have: a GPU's clock depends on the bits it moves."""
+    inputs, spread = weight.values.shape[-1], CODE_LIMITS.get(weight.encoding, 4.0) / 4
+    for rows in weight.values.view(-1, inputs).split(max(1, (32 << 20) // inputs)):
+        values = torch.randn(rows.shape, device=rows.device)
+        plain = weight.scales is None
+        rows.copy_(values * inputs**-0.5 if plain else to_codes(values * spread, weight.encoding))
+    if weight.scales is not None:
+        weight.scales.uniform_(0.5, 1.5).mul_(inputs**-0.5 / spread)
+
+
+class Operands:
+    """Inputs for `calls` runs in a row, each of which meets weights that are not in L2."""
+
+    def __init__(self, weights: Weights, tokens: int) -> None:
+        self._weights, self._product, self._tokens = weights, weights.product, tokens
+        self._real = weights.device.type != "meta"
+        shape, first = self._product.shape, weights.copies[0]
+        pairs = tokens * max(1, shape.choices)
+        rows = pairs if shape.role == "experts_down" else tokens
+        x = first.values.new_empty(rows, shape.inputs, dtype=first.dtype)
+        if self._real:
+            self._x = encode(x.normal_(), first.encoding)
+            self._x = self._x if first.scales is None else self._x._replace(plain=None)
+        else:
+            self._x = Activations.empty(x, first.dtype, first.encoding, keep_plain=False)
+        met = min(1.0, pairs / self._product.routed) if shape.experts else 1.0
+        moved = int(first.values.nbytes * met) + 2 * pairs * shape.outputs
+        self.calls = min(MOST_CALLS, weights.cold_bytes // moved + 2) if self._real else 1
+        if shape.experts:
+            self._groupings = [self._route() for _ in range(self.calls)]
+            self._gains = x.new_empty(tokens, shape.choices, dtype=torch.float32)
+        else:
+            self._gains = x.new_empty(shape.outputs)
+            self._residual = x.new_zeros(tokens, shape.outputs) if shape.role == "terms" else None
+        if self._real:
+            self._gains.uniform_(0.5, 1.5)
+
+    def _route(self) -> Grouping:
+        product, shape, device = self._product, self._product.shape, self._weights.device
+        ids = torch.empty(self._tokens, shape.choices, dtype=torch.int32, device=device)
+        if self._real:
+            own, top = shape.experts - product.shared, shape.choices - product.shared
+            drawn = torch.rand(self._tokens, product.routed, device=device).topk(top).indices
+            ids[:, :top] = drawn.masked_fill(drawn >= own, NO_EXPERT)
+            ids[:, top:] = torch.arange(own, shape.experts, device=device)
+        return group_pairs(ids, shape.experts)
+
+    def run(self, tiles: Tiles, call: int = 0) -> Tensor:
+        shape, copies = self._product.shape, self._weights.copies
+        weight, activation = copies[call % len(copies)], ACTIVATION if shape.gated else None
+        if shape.experts:
+            gains = None if shape.gated else self._gains
+            return expert_product(self._x, weight, self._groupings[call], tiles, activation, gains)
+        terms = fused.product(self._x, weight, None, tiles, activation)
+        if shape.role == "terms":  # more splits make more work for the norm that adds them up
+            add_norm(terms, self._residual, self._gains, 1e-6)
+        return terms
+
+    def is_right(self, tiles: Tiles) -> bool:
+        self.run(tiles).fill_(torch.nan)  # or memory that is reused could hold the right result
+        found = self.run(tiles)
+        if self._product.shape.experts:
+            rows, expected = self._expected_of_experts()
+            return not len(rows) or row_error(found[rows], expected) <= TOLERANCE
+        expected = self._reference(self._x, self._weights.copies[0])
+        return row_error(found.float().sum(1), expected) <= TOLERANCE
+
+    def _reference(self, x: Activations, weight: Matrix) -> Tensor:
+        y = reference.linear_terms(x, weight, precise=True)[:, 0]
+        return reference.gated(y, ACTIVATION) if self._product.shape.gated else y
+
+    def _expected_of_experts(self) -> tuple[Tensor, Tensor]:
+        """Rows of the result and their values, for an even sample of the experts."""
+        shape, grouping = self._product.shape, self._groupings[0]
+        experts, pairs = grouping.ids.flatten().sort(stable=True)
+        experts, pairs = experts[experts != NO_EXPERT], pairs[experts != NO_EXPERT]
+        in_order = torch.arange(len(pairs), device=pairs.device)
+        between = pairs if grouping.counts is None else in_order
+        sources, targets = (pairs // shape.choices, between) if shape.gated else (between, pairs)
+        present = experts.unique().tolist()
+        rows, values = [in_order[:0]], [torch.empty(0, shape.outputs, device=pairs.device)]
+        for expert in {*present[:: len(present) // CHECKED_EXPERTS + 1], *present[-1:]}:
+            own = in_order[experts == expert]
+            x = Activations(*(None if part is None else part[sources[own]] for part in self._x))
+            y = self._reference(x, self._weights.copies[0].expert(expert))
+            rows.append(targets[own])
+            values.append(y if shape.gated else y * self._gains.flatten()[pairs[own], None])
+        return torch.cat(rows), torch.cat(values)

@@ -1,0 +1,107 @@
+"""One run of the search, as the user sees it: a progress bar, then the gains."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import progress
+from rich.console import Console
+
+from framework.config.schema import Config
+from framework.errors import ConfigError, PartitaError
+from framework.planner.plan import Plan
+from framework.runner.tuned_tables import open_tables, tuned_folder
+from framework.tuning.bench import Bench, GpuBench
+from framework.tuning.compilers import Compilers
+from framework.tuning.products import Product
+from framework.tuning.search import Search
+from framework.tuning.store import Store
+from framework.tuning.survey import find_products
+from kernels.gemm.tuned import MOST_TOKENS, step_of
+from kernels.launch import use_cache_folder
+
+logger = logging.getLogger(__name__)
+
+
+def _claim_gpu(cache_dir: str) -> tuple[Bench, str, int]:
+    """The bench, and the GPU's name and compute capability."""
+    if not torch.cuda.is_available():
+        raise ConfigError("task=tune times kernels on a GPU, and torch finds none here")
+    use_cache_folder(Path(cache_dir, "triton"))
+    gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+    bench = GpuBench(tuned_folder(cache_dir) / f".{gpu.uuid}.lock")
+    return bench, gpu.name, 10 * gpu.major + gpu.minor
+
+
+def _token_counts(wanted: list[int] | None, plan: Plan) -> list[int]:
+    for tokens in wanted or ():
+        if tokens != step_of(tokens):
+            raise ConfigError(
+                f"task.tokens has {tokens}: use powers of two up to {MOST_TOKENS}, "
+                f"such as {step_of(tokens)}"
+            )
+    gathered = plan.tp if plan.parallel.mode == "dp_attention" else 1
+    most = step_of(plan.scheduler.max_batch_tokens * gathered)
+    return sorted(set(wanted or (1 << power for power in range(most.bit_length()))))
+
+
+def tune(
+    config: Config, plan: Plan, tokens: list[int] | None, compilers: Compilers, deadline: float
+) -> list[dict[str, Any]]:
+    """Search, print the gains, and return them."""
+    token_counts, folder = _token_counts(tokens, plan), tuned_folder(plan.cache_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        bench, device, sm = _claim_gpu(plan.cache_dir)
+    except OSError as error:
+        raise ConfigError(f"cache_dir={plan.cache_dir}: {error.strerror}; use another") from None
+    if not (products := find_products(config, plan)):
+        raise ConfigError(
+            "this config has nothing to tune: tables serve the experts of moe=triton, and the "
+            "dense layers of quant=w8a8_int8, fp8_block and fp8"
+        )
+    store = Store(folder, device)
+    search = Search(bench, compilers, store, open_tables(plan.cache_dir, device), sm)
+    for product in products:
+        search.add(product, token_counts)
+    logger.info("Tuning %d products at %d token counts", len(products), len(token_counts))
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}")
+    with progress.Progress("Tuning", *columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("", total=len(search.cells))
+
+        def show(finished: int) -> None:
+            left = max(0.0, deadline - time.monotonic())
+            text = f"{search.trials} trials, at most {left:.0f} s left"
+            bar.update(task, completed=finished, description=text)
+
+        search.run(deadline, show)
+    for cause, count in search.failures.most_common(5):
+        logger.warning("Skipped %d candidates: %s", count, cause)
+    if search.failures and not any(min(c.times.values(), default=0) < 1e9 for c in search.cells):
+        raise PartitaError(f"no tile could be timed: {next(iter(search.failures))}")
+    return _report(products, token_counts, store)
+
+
+def _report(products: list[Product], token_counts: list[int], store: Store) -> list[dict[str, Any]]:
+    rows, unfinished = [], 0
+    for shape in (product.shape for product in products):
+        print(f"{shape}\n  tokens  rules, us  tuned, us    gain")
+        entries = store.read(shape).entries
+        for tokens in token_counts:
+            entry = entries.get(tokens)
+            unfinished += not (entry and entry.finished)
+            if not (entry and (own := entry.microseconds) and (rules := entry.rules_microseconds)):
+                print(f"{tokens:8}  nothing faster so far")
+                continue
+            gain = f"{rules / own - 1:+7.1%}" if entry.tiles else "  rules"
+            print(
+                f"{tokens:8} {rules:10.1f} {own:10.1f} {gain}{'' if entry.finished else ' so far'}"
+            )
+            times = {"rules_microseconds": rules, "microseconds": own, "finished": entry.finished}
+            rows.append({"shape": str(shape), "tokens": tokens, **times})
+    print(f"Tables are in {store.folder}.")
+    if unfinished:
+        print(f"{unfinished} searches are unfinished; run the same command again to go on.")
+    return rows

@@ -1,0 +1,37 @@
+"""The tables that a search writes, which are also its record of what is done."""
+
+import os
+from pathlib import Path
+
+from framework.errors import PartitaError
+from kernels.gemm.tile import Tiles
+from kernels.gemm.tuned import TRITON, Entry, Shape, StoredTiles, Table, device_label, read_table
+
+
+class Store:
+    def __init__(self, folder: Path, device_name: str) -> None:
+        self.folder, self._device = folder, device_label(device_name)
+
+    def read(self, shape: Shape) -> Table:
+        empty = Table(format_version=1, shape=shape, device=self._device, triton=TRITON, entries={})
+        file = self.folder / empty.file_name
+        return read_table(file) if file.exists() else empty
+
+    def update(self, shape: Shape, entries: dict[int, Entry]) -> None:
+        table = self.read(shape)
+        table.entries |= entries
+        self._write(table)
+
+    def mark_faulty(self, shape: Shape, tiles: Tiles) -> None:
+        table = self.read(shape)
+        table.faulty.append(StoredTiles.of(tiles))
+        self._write(table)
+
+    def _write(self, table: Table) -> None:
+        """A server that starts meanwhile sees the old table or the new one."""
+        file, draft = self.folder / table.file_name, self.folder / f".draft.{os.getpid()}"
+        try:
+            draft.write_bytes(table.encode())
+            draft.replace(file)
+        except OSError as error:
+            raise PartitaError(f"{file} cannot be written: {error.strerror}") from None

@@ -1,0 +1,84 @@
+"""Which products a rank of the composed model runs: a dry step on tensors without memory."""
+
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+import triton
+from msgspec import structs
+from torch import Tensor
+
+from framework.architecture import Shard
+from framework.config.schema import Config
+from framework.factory.model import build_runner
+from framework.parallel.group import Group
+from framework.planner.plan import Plan
+from framework.planner.planning import check
+from framework.tuning.products import Product
+from kernels.gemm.tile import Tiles
+from kernels.gemm.tiling import use_tables
+from kernels.gemm.tuned import Shape, Tables
+from kernels.launch import rehearsal
+from kernels.operands import Matrix
+
+
+class _FirstRank(Group):
+    """Collectives that give the right shapes."""
+
+    def __init__(self, ranks: int) -> None:
+        self.shard = Shard(0, ranks)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.new_empty(self.shard.size, *x.shape)
+
+
+class _Census(Tables):
+    """Has no table, and counts who asks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: dict[Shape, Matrix] = {}
+        self.uses: Counter[Shape] = Counter()
+
+    def find(self, shape: Shape, weight: Matrix, tokens: int, rules: Tiles) -> None:
+        self.weights[shape] = weight
+        self.uses[shape] += 1
+
+
+def _dry_plan(config: Config, plan: Plan) -> Plan:
+    """The same products, among kernels that can run dry."""
+    catalog = config.catalog
+    options = {"attention": catalog.attention["triton"], "sampler": catalog.sampler["triton"]}
+    if plan.moe.name != "triton" and plan.checkpoint.architecture().mixtures:
+        options["moe"] = catalog.moe["triton"]
+    plan = check(structs.replace(config, **options)).plan
+    parallel = structs.replace(
+        plan.parallel, pp=1, decode_dispatcher="standard", prefill_dispatcher="standard"
+    )
+    cache = structs.replace(plan.cache, host_pages=0)
+    return structs.replace(plan, parallel=parallel, cache=cache, speculation=None, lora=None)
+
+
+def find_products(config: Config, plan: Plan) -> list[Product]:
+    """Experts first. Nothing is compiled or launched."""
+    dry, tables = _dry_plan(config, plan), _Census()
+    earlier = use_tables(tables)
+    try:
+        with patch.object(triton.JITFunction, "run", lambda *_, **__: None), rehearsal():
+            runner = build_runner(dry, torch.device("meta"), _FirstRank(plan.tp), padded=True)
+            runner.run_model(runner.buckets.shape_for(1, mixed=True))
+    finally:
+        use_tables(earlier)
+    products = []
+    for shape, weight in tables.weights.items():
+        product = Product(
+            shape, weight.encoding, plan.dtype, weight.scale_rows, uses=tables.uses[shape]
+        )
+        if shape.experts:
+            if plan.moe.name != "triton":
+                continue
+            shared = shape.choices - runner.model.architecture.mixtures[0].routing.top_k
+            routed = (shape.experts - shared) * (plan.tp if plan.parallel.whole_experts else 1)
+            product = structs.replace(product, routed=routed, shared=shared)
+        products.append(product)
+    return sorted(products, key=lambda product: not product.routed)

@@ -1,0 +1,60 @@
+"""One of the `Compilers`. It holds no GPU memory, and ends when its input does."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
+
+from framework.tuning.products import Job, Operands, Weights, compile_kernels
+from kernels.launch import use_cache_folder
+
+
+class _Driver:
+    """As much of a driver as compiling asks for."""
+
+    def __init__(self, sm: int) -> None:
+        self._target = GPUTarget("cuda", sm, 32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def _compile(job: Job) -> None:
+    if job.sm >= 90:  # `chip()` then stands in an H100, and spares us CUDA's start-up
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    triton.runtime.driver.set_active(_Driver(job.sm))
+    weights = Weights(job.product, torch.device("meta"))
+    for kernel in compile_kernels(lambda: Operands(weights, job.tokens).run(job.tiles)):
+        if kernel.metadata.shared > job.shared_bytes:
+            raise MemoryError(f"needs {kernel.metadata.shared} bytes of shared memory")
+        with suppress(Exception):  # only saves the parent a run of the C compiler
+            CudaLauncher(kernel.src, kernel.metadata)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Triton prints when ptxas fails
+    use_cache_folder(Path(sys.argv[1], "triton"))
+    for line in sys.stdin.buffer:
+        try:
+            _compile(msgspec.json.decode(line, type=Job))
+            answer = ""
+        except Exception as error:
+            answer = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+        print(answer, file=answers)
+
+
+if __name__ == "__main__":
+    main()

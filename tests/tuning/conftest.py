@@ -1,0 +1,13 @@
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def no_tables_before_or_after():
+    from kernels.gemm.tiling import use_tables
+    from kernels.gemm.tuned import Tables
+
+    earlier = use_tables(Tables())
+    yield
+    use_tables(earlier)
