@@ -15,7 +15,7 @@ from kernels.gemm.tile import Tiles
 from kernels.gemm.tiling import dense_rules, expert_rules
 from kernels.gemm.tuned import Shape
 from kernels.launch import rehearsal
-from kernels.moe.fused import Grouping, expert_product, group_pairs
+from kernels.moe.fused import Grouping, _experts, expert_product, group_pairs
 from kernels.norm.fused import add_norm
 from kernels.operands import CODE_LIMITS, CODE_TYPES, Activations, Encoding, Matrix, scale_columns
 from kernels.routing.reference import NO_EXPERT
@@ -25,6 +25,11 @@ MOST_CALLS = 64
 CHECKED_EXPERTS = 12  # and the last one
 # Of a row's norm. Both sides multiply the same codes, so only the result's rounding differs.
 TOLERANCE = 0.02
+
+# Triton's cache key for a kernel depends on which of its helpers were hashed before it. Workers
+# and parent must agree, so both hash in this order, which is also a model's.
+for kernel in (fused._dense, _experts):
+    hash(kernel)
 
 
 class Product(Struct, frozen=True):

@@ -122,7 +122,7 @@ def device_label(name: str) -> str:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     for key, value in pairs:
-        if values[key] != value:
+        if values[key] is not value and values[key] != value:
             raise ValueError(f"{key} is given twice")
     return values
 

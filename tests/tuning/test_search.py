@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 import time
 
 import msgspec
@@ -261,3 +264,16 @@ def test_a_worker_compiles_for_hopper_and_outlives_a_failure(tmp_path):
         assert answer(RULES) == ""
         assert "shared memory" in answer(RULES, shared_bytes=100)
     assert len(list(tmp_path.glob("triton/*/_dense.cubin"))) == 1
+
+
+@pytest.mark.slow
+def test_workers_agree_on_cache_keys_whichever_kernel_they_meet_first():
+    def keys(order):
+        code = (
+            "from framework.tuning.products import _experts as e, fused; d = fused._dense;"
+            f"[kernel.cache_key for kernel in ({order})]; print(d.cache_key, e.cache_key)"
+        )
+        environment = os.environ | {"TRITON_INTERPRET": "0"}
+        return subprocess.check_output([sys.executable, "-c", code], env=environment)
+
+    assert keys("d, e") == keys("e, d")
