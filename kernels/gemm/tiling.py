@@ -1,6 +1,6 @@
 """Tile sizes for dense and expert products: tuned tables, or rules drawn from H100 searches.
 
-In the rules, a tile's `k` is in bytes, until `_fitted` turns it into inputs.
+In the rules, a tile's `k` is in bytes, until `fitted` turns it into inputs.
 """
 
 from typing import Literal
@@ -70,7 +70,7 @@ def _tuned(role: Role, tokens: int, choices: int, weight: Matrix, rules: Tiles) 
     return tiles
 
 
-def _fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
+def fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
     """`tiles` cut down to the inputs, the blocks of scales, and this chip's shared memory."""
     size, stages = weight.values.itemsize, tiles.stages
     k = min(tiles.k // size, max(32, triton.next_power_of_2(weight.values.shape[-1])))
@@ -123,7 +123,7 @@ def dense_rules(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
         small = weight.values.nbytes <= 8 << 20 and tokens <= 256
         if not (tokens <= 64 or small or (gated and tokens > 512)):
             return None
-    tiles = _fitted(_dense_shape(tokens, outputs, weight, kind), weight, gated)
+    tiles = fitted(_dense_shape(tokens, outputs, weight, kind), weight, gated)
     if kind in ("whole", "gated"):
         return tiles
     # The consumer reads every term, so splitting pays less as tokens grow.
@@ -154,7 +154,7 @@ def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Til
 
 
 def expert_rules(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:
-    return _fitted(_expert_shape(tokens, choices, weight, gated), weight, gated)
+    return fitted(_expert_shape(tokens, choices, weight, gated), weight, gated)
 
 
 def dense_tiles(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
