@@ -4,8 +4,13 @@ from importlib.util import find_spec
 from typing import ClassVar
 
 from framework.planner.hardware import Hardware
+from framework.planner.libraries import Library
 
 SCALE_BYTES = 4
+# From 0.6 on it hands torchao a fourth tensor, which torchao 0.18 does not expect.
+GEMLITE = Library(
+    module="gemlite", install="pip install 'gemlite==0.5.*'", distribution="gemlite", release="0.5"
+)
 
 
 def _rounded_up(size: int, unit: int) -> int:
@@ -22,6 +27,7 @@ class Format:
     dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")
     packages: ClassVar[dict[str, str]] = {}  # what it imports, and the name to install it by
     needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
+    narrow_products: ClassVar[bool] = False  # activations are quantised too, so they run faster
     remark: ClassVar[str] = ""  # for the plan
     schemes: ClassVar[dict[str, type["Format"]]] = {}  # by `quant.scheme`; the first is the default
 
@@ -49,6 +55,8 @@ class Unquantized(Format):
 
 
 class _ScaledByRow(Format):
+    narrow_products = True
+
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
         return rows * (columns + SCALE_BYTES)
@@ -82,6 +90,7 @@ class Fp8Block(Format):
     implementation = "framework.quant.block.Fp8Block"
     block = column_block = 128
     min_sm = 89
+    narrow_products = True
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
@@ -105,6 +114,7 @@ class Nvfp4Blackwell(Format):
     block, column_block = 128, 64  # the tiles of swizzled scales
     multiples = (64, 64)
     min_sm, needs_gpu = 100, True
+    narrow_products = True
     dtypes = ("bfloat16", "float16")
     packages = {"flashinfer": "flashinfer-python"}
     needs_input_scales = True
@@ -125,11 +135,15 @@ class TorchaoInt8(Format):
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
-        return rows * (columns + SCALE_BYTES)
+        return rows * (columns + SCALE_BYTES + 1)  # torchao keeps a zero point, though it is 0
 
 
 class TorchaoFp8(TorchaoInt8):
     implementation = "framework.quant.torchao.Fp8WeightOnly"
+
+    @classmethod
+    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
+        return rows * (columns + SCALE_BYTES)
 
 
 class TorchaoFp8Dynamic(TorchaoFp8):
@@ -137,6 +151,7 @@ class TorchaoFp8Dynamic(TorchaoFp8):
     block = column_block = 16
     multiples = (16, 16)
     min_sm, needs_gpu = 89, True
+    narrow_products = True
     dtypes = ("bfloat16",)
 
 
@@ -155,10 +170,13 @@ class TorchaoInt4(TorchaoInt8):
 
 class TorchaoGemlite(TorchaoInt4):
     implementation = "framework.quant.torchao.GemliteInt4"
-    block = 32
-    multiples = (32, 64)
-    dtypes = ("bfloat16", "float16")
-    packages = {"torchao": "torchao", "gemlite": "gemlite"}
+    block = 64
+    multiples = (64, 64)
+    dtypes = ("float16",)  # torchao gives it float16 scales, whatever the weights' type
+
+    @classmethod
+    def why_unsupported(cls, hardware: Hardware) -> str | None:
+        return super().why_unsupported(hardware) or GEMLITE.why_unusable()
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:

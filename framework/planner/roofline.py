@@ -26,7 +26,10 @@ def roofline(assessment: Assessment) -> Roofline | None:
     if not (gpu and gpu.terabytes_per_second and gpu.teraflops_16bit) or plan.dtype == "float32":
         return None
     bandwidth, wide = gpu.terabytes_per_second * 1e12, gpu.teraflops_16bit * 1e12
-    narrow = (gpu.teraflops_8bit or gpu.teraflops_16bit) * 1e12
+    narrow = wide
+    if gpu.teraflops_8bit and assessment.layout.format.narrow_products:
+        narrow = gpu.teraflops_8bit * 1e12
+    cached_bytes = 1 if plan.cache.fp8 else DTYPE_BYTES[plan.dtype]
     context = min(CONTEXT, plan.max_len)
     batch = max(1, min(plan.scheduler.max_running, assessment.memory.pool_tokens // context))
     layout, parallel = assessment.layout, plan.parallel
@@ -54,7 +57,7 @@ def roofline(assessment: Assessment) -> Roofline | None:
 
     def decode(sequences: int, peers: int) -> float:
         values = sum(a.cached_values(shard) * _seen(a, context) for a in architecture.attentions)
-        attention = sequences * values * DTYPE_BYTES[plan.dtype] / bandwidth
+        attention = sequences * values * cached_bytes / bandwidth
         return sequences / (weight_seconds(sequences, sequences, peers) + attention)
 
     tokens, peers = plan.scheduler.max_batch_tokens, pools // parallel.dp

@@ -71,12 +71,19 @@ class Int8WeightOnly(_Torchao):
         return quantization.Int8WeightOnlyConfig(set_inductor_config=False)
 
 
-class Fp8WeightOnly(_Torchao):
+class _Fp8(_Torchao):
+    def _quantize(self, values: Tensor) -> Tensor:
+        held: Any = super()._quantize(values)
+        held.qdata.view(torch.uint8).masked_fill_(held.scale == 0, 0)  # a row of zeros gave 0 / 0
+        return held
+
+
+class Fp8WeightOnly(_Fp8):
     def config(self) -> Any:
         return quantization.Float8WeightOnlyConfig(set_inductor_config=False)
 
 
-class Fp8Dynamic(_Torchao):
+class Fp8Dynamic(_Fp8):
     def config(self) -> Any:
         return quantization.Float8DynamicActivationFloat8WeightConfig(
             granularity=quantization.PerRow(),

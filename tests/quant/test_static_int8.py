@@ -12,7 +12,7 @@ from tests.support.tensors import TOLERANCES, assert_close
 @pytest.mark.parametrize("zero_point", [0.0, -37.0])
 def test_encoding_clips_and_reports_nan(dtype, zero_point):
     x, calibration = torch.randn(5, 200).to(dtype), torch.tensor([2.0**-6, zero_point])
-    x[3, 7] = torch.nan
+    x[0, 0], x[0, 1], x[3, 7] = -4, 4, torch.nan  # the first two lie beyond the range
     found, expected = (module.encode(x, calibration) for module in (fused, reference))
     assert {-128, 127} <= set(expected.codes[0].tolist())
     assert torch.equal(found.codes[:3], expected.codes[:3])

@@ -6,8 +6,10 @@ import pkgutil
 import pytest
 import torch
 
+from framework.config.compose import compose
 from framework.errors import ConfigError
 from framework.planner.formats import Torchao
+from framework.planner.planning import check
 from framework.weights.source import Stored
 from kernels.operands import Activations
 from tests.quant.support import PROMPT, edited, expected_logprobs, logprobs, start
@@ -16,6 +18,7 @@ from tests.support.tensors import assert_close
 
 quantization = pytest.importorskip("torchao.quantization")
 
+ON_CPU = ["int8_weight_only", "fp8_weight_only"]
 ERRORS = {
     "int8_weight_only": 0.015,
     "fp8_weight_only": 0.035,
@@ -29,10 +32,16 @@ def implementation(scheme):
     declaration = Torchao.schemes[scheme]
     for module in declaration.packages:
         pytest.importorskip(module)
+    if scheme == "gemlite_int4":
+        pytest.importorskip("gemlite").set_autotune(False)  # its search takes minutes
     return pkgutil.resolve_name(declaration.implementation)()
 
 
-@pytest.mark.parametrize("scheme", ["int8_weight_only", "fp8_weight_only"])
+def dtype_of(scheme):
+    return Torchao.schemes[scheme].dtypes[0]
+
+
+@pytest.mark.parametrize("scheme", ON_CPU)
 def test_a_model_matches_torchao_on_transformers(checkpoints, scheme):
     model = copy.deepcopy(reference_model(checkpoints("llama")))
     quantization.quantize_(model.model, implementation(scheme).config())
@@ -68,18 +77,34 @@ def test_a_missing_package_is_refused_with_the_install_command(checkpoints, monk
         plan_for(checkpoints("llama"), "quant=torchao")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("scheme", Torchao.schemes)
-def test_each_scheme_multiplies_and_takes_the_planned_bytes(scheme):
-    form, device, parts = implementation(scheme), torch.device("cuda"), [range(256), range(128)]
-    weight = form.allocate((2,), parts, 512, torch.bfloat16, device)
+def test_a_gemlite_that_torchao_cannot_use_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "gemlite.py").touch()
+    (tmp_path / "gemlite-0.6.0.dist-info").mkdir()
+    (tmp_path / "gemlite-0.6.0.dist-info" / "METADATA").write_text("Name: gemlite\nVersion: 0.6.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = compose(["hardware=h100", "quant=torchao", "quant.scheme=gemlite_int4"])
+    with pytest.raises(ConfigError, match=r"0.6.0 is installed: pip install 'gemlite==0.5.\*'"):
+        check(config)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "device"),
+    [(scheme, "cpu") for scheme in ON_CPU]
+    + [pytest.param(scheme, "cuda", marks=pytest.mark.gpu) for scheme in Torchao.schemes],
+)
+def test_each_scheme_multiplies_and_takes_the_planned_bytes(scheme, device):
+    torch.manual_seed(0)
+    form, parts = implementation(scheme), [range(256), range(128)]
+    dtype = getattr(torch, dtype_of(scheme))
+    weight = form.allocate((2,), parts, 512, dtype, torch.device(device))
     assert weight.nbytes == 2 * Torchao.schemes[scheme].matrix_bytes(384, 512, 2)
     values = torch.randn(2, 384, 512, device=device) * (0.5 + torch.rand(2, 384, 1, device=device))
+    values[0, 7] = 0  # a pruned channel, whose scale is 0
     for expert in range(2):
         for row, rows in zip((0, 256), parts, strict=True):
             part = values[expert, row : row + len(rows)]
             form.write(weight.expert(expert), row, Stored(part, rows, range(512)))
-    x = torch.randn(5, 512, device=device).bfloat16()
+    x = torch.randn(5, 512, device=device).to(dtype)
     for expert in range(2):
         found = form.products(None).linear(Activations(x), weight.expert(expert))
         assert_close(found, x.float() @ values[expert].T, ERRORS[scheme])
@@ -92,9 +117,10 @@ def test_each_scheme_serves_under_graphs(checkpoints, scheme):
         checkpoints("qwen3"),
         ("scheduler.max_batch_tokens=16", "scheduler.max_running=1"),
     )
-    model = copy.deepcopy(reference_model(path, "cuda", torch.bfloat16))
-    quantization.quantize_(model.model, implementation(scheme).config())
-    on_gpu = ("device=cuda", "dtype=bfloat16", *limits)
+    form, dtype = implementation(scheme), dtype_of(scheme)
+    model = copy.deepcopy(reference_model(path, "cuda", getattr(torch, dtype)))
+    quantization.quantize_(model.model, form.config())
+    on_gpu = ("device=cuda", f"dtype={dtype}", *limits)
     engine = start(path, *on_gpu, "quant=torchao", f"quant.scheme={scheme}")
     assert len(engine.runner.graphs) > 0
     exact, theirs = expected_logprobs(reference_model(path)), expected_logprobs(model, PROMPT)
