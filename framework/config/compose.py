@@ -84,6 +84,7 @@ def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> C
     tree["model"] = _model(tree["model"])
     tree |= {key: _absolute(tree[key]) for key in ("cache_dir", "input", "output")}
     tree["workload"]["path"] = _absolute(tree["workload"].get("path"))
+    tree["parallel"]["expert_counts"] = _absolute(tree["parallel"]["expert_counts"])
     tree["speculative"]["path"] = _folder_or_hub_id(tree["speculative"]["path"])
     if isinstance(adapters := tree["lora"]["adapters"], dict):
         tree["lora"]["adapters"] = {str(name): _absolute(path) for name, path in adapters.items()}

@@ -80,6 +80,8 @@ def as_yaml(config: Composed) -> str:
     for group in ("quant", "attention", "moe", "sampler"):
         own = {k: v for k, v in values[group].items() if v and k not in ("_target_", "prefer")}
         values[group] = own if len(own) > 1 else own["name"]
+    for group in ("speculative", "lora"):
+        del values[group]["_target_"], values[group]["prefer"]
     values["task"] = {"name": config.task.name, **config.task.options}
     if config.model.preset:
         del values["model"]["preset"]["config"]

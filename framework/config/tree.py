@@ -5,6 +5,8 @@ from typing import Any
 
 Tree = dict[str, Any]
 
+ADAPTERS = "lora.adapters"  # its keys are the user's names, which may hold dots
+
 
 def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> Tree:
     result = dict(base)
@@ -15,6 +17,8 @@ def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> Tree:
 
 
 def nested(key: str, value: Any) -> Tree:
+    if key.startswith(f"{ADAPTERS}."):
+        key, value = ADAPTERS, {key.removeprefix(f"{ADAPTERS}."): value}
     for name in reversed(key.split(".") if key else ()):
         value = {name: value}
     return dict(value)

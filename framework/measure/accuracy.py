@@ -30,6 +30,7 @@ SAMPLE = Path(__file__).with_name("sample.txt")
 SCORING_SERVER = {"server.limits.logprobs": TOP_TOKENS}
 # The reference is the checkpoint as it is stored, with nothing chosen that could cost accuracy.
 PLAIN = dict.fromkeys(("quant", "attention", "moe", "dtype", "cache.dtype"), "auto")
+PLAIN |= dict.fromkeys(("speculative", "lora"), "none")  # they take memory, and change no score
 # Parts of a plan that change no score, so configs that differ in them share a reference.
 NEUTRAL = ("reasons", "served_name", "max_len", "memory_fraction", "scheduler", "sampler", "cache")
 KEPT_REFERENCES = 4
@@ -104,7 +105,8 @@ def plan_reference(
     if changes is None:
         return None
     try:
-        reference = config.origin.changed(PLAIN | dict(leaves(changes))).compose()
+        values = {"task": "serve"} | PLAIN | dict(leaves(changes))
+        reference = config.origin.changed(values).compose()
         return reference, make_plan(reference)
     except ConfigError as error:
         raise ConfigError(

@@ -65,7 +65,7 @@ def send(
     """In a closed loop of `clients`, or with `arrivals` on time, however many are in flight."""
     _allow_many_connections()
     streamed = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    bodies = (msgspec.json.encode(each.fields | streamed) for each in requests)
+    bodies = (msgspec.json.encode(streamed | each.fields) for each in requests)
     calls = list(map(_Call, requests, bodies, arrivals or repeat(None)))
     in_flight = len(calls) // 2 if arrivals else min(clients, len(calls))
     count = min(in_flight // CLIENTS_PER_PROCESS, (os.cpu_count() or 1) // 2)

@@ -47,7 +47,10 @@ def read_jsonl(path: str, key: str) -> Iterator[tuple[str, Any]]:
             try:
                 yield place, msgspec.json.decode(line.strip())
             except (msgspec.DecodeError, RecursionError) as error:
-                raise ConfigError(f"{place}: {error}; put one JSON value on each line") from None
+                hint = " (jq -c '.[]' splits an array)" if line.strip() == "[" else ""
+                raise ConfigError(
+                    f"{place}: {error}; put one JSON value on each line{hint}"
+                ) from None
 
 
 def write_whole(path: Path, data: bytes) -> None:

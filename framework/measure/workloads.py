@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
@@ -47,15 +48,22 @@ class Request:
 class Workload:
     """Making one checks its keys and reads its file."""
 
-    def __init__(self, config: WorkloadConfig, seed: int, vocabulary: int | None) -> None:
+    def __init__(
+        self,
+        config: WorkloadConfig,
+        seed: int,
+        vocabulary: int | None,
+        adapters: Collection[str] = (),
+    ) -> None:
         self.config, self._seed = config, seed
         self._tokens = ORDINARY_TOKENS
         if vocabulary and vocabulary < ORDINARY_TOKENS.stop:
             self._tokens = range(min(ORDINARY_TOKENS.start, vocabulary // 4), vocabulary)
         self.is_drawn = config.path is None
-        self.requests = (
-            self._draw(config, f"{config.name}-{seed}") if self.is_drawn else _read(config)
-        )
+        if self.is_drawn:
+            self.requests = self._draw(config, f"{config.name}-{seed}")
+        else:
+            self.requests = _read(config, adapters)
 
     def warm_up(self) -> list[Request]:
         config = self.config
@@ -121,7 +129,7 @@ def _shortened(request: Request) -> Request:
     return replace(request, fields=fields | {"max_tokens": tokens})
 
 
-def _read(config: WorkloadConfig) -> list[Request]:
+def _read(config: WorkloadConfig, adapters: Collection[str]) -> list[Request]:
     assert config.path
     if config.prompt_tokens or config.prefix_tokens or config.spread:
         raise ConfigError(
@@ -133,10 +141,14 @@ def _read(config: WorkloadConfig) -> list[Request]:
         fields = _fields(value, place)
         lengths = [fields.pop(name) for name in LENGTH_FIELDS if name in fields]
         length = lengths[0] if lengths else config.output_tokens
+        if isinstance(length, float) and length.is_integer():  # as pandas writes a column with gaps
+            length = int(length)
         if type(length) is not int or length < 1:
             raise ConfigError(f"{place}: max_tokens must be a whole number from 1")
         unknown |= fields.keys() - SENT_FIELDS - UNSENT_FIELDS
         sent = {key: value for key, value in fields.items() if key in SENT_FIELDS}
+        if (model := str(fields.get("model"))) in adapters:
+            sent["model"] = model
         requests.append(Request(sent | {"max_tokens": length}, place))
     if unknown:
         logger.warning("workload.path: these fields are not sent: %s", sorted(unknown))

@@ -1,7 +1,7 @@
 """The nearest configs that work, for one that is refused. Each has been planned in full."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
@@ -48,7 +48,10 @@ def alternatives(
                 if trial.hardware is config.hardware
                 else find_hardware(trial, hardware.nodes)
             )
-            return assess(trial, sources.get(trial.quant.name, source), machine).memory.fits
+            found = sources.get(trial.quant.name, source)
+            if trial.speculative.name == "none":
+                found = replace(found, speculation=None)
+            return assess(trial, found, machine).memory.fits
         except ConfigError:
             return False
 
@@ -69,6 +72,8 @@ def _axes(
         for group in ("attention", "moe", "sampler"):
             if not getattr(config, group).prefer:
                 yield [Change(group, "auto", getattr(catalog, group)["auto"])]
+        if config.cache.dtype != "auto":
+            yield [Change("cache.dtype", "auto", "auto")]
         if config.parallel.name != "auto":
             yield [Change("parallel", "auto", structs.replace(config.parallel, name="auto"))]
         yield from (
@@ -89,9 +94,16 @@ def _axes(
     elif refused and refused.plan.dtype == "float32":
         yield [Change("dtype", "bfloat16", "bfloat16")]
 
+    # A key on the command line outlives a change of its group, so it must be unset by name.
+    if source.speculation:
+        text = "none" + " speculative.path=null" * bool(config.speculative.path)
+        yield [Change("speculative", text, structs.replace(config.speculative, name="none"))]
     names = sorted(catalog.quant, key=lambda name: (name != "w8a8_int8", name))
-    yield [
-        Change("quant", name, catalog.quant[name]) for name in names if name != config.quant.name
+    unset = " quant.scheme=null" * bool(config.quant.scheme)
+    yield [Change("quant.scheme", "null", None)] * bool(unset) + [
+        Change("quant", name + unset, catalog.quant[name])
+        for name in names
+        if name != config.quant.name
     ]
 
     heads = max(attention.heads for attention in source.architecture.attentions)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from framework.config.schema import Config
-from framework.planner.assessment import Assessment
+from framework.planner.assessment import AS_CONFIGURED, Assessment
 from framework.planner.declarations import declared
 from framework.planner.memory import format_bytes
 from framework.planner.plan import ParallelPlan, Quantization
@@ -126,7 +126,13 @@ def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         "scheduler.max_batch_tokens": plan.scheduler.max_batch_tokens,
         "scheduler.max_running": plan.scheduler.max_running,
     }
-    return [(key, str(value), plan.reasons[key]) for key, value in values.items()]
+    rows = [(key, str(value), plan.reasons[key]) for key, value in values.items()]
+    if plan.cache.fp8:
+        rows.append(("cache.dtype", "fp8", AS_CONFIGURED))
+    if drafts := plan.speculation:
+        origin = f", from {drafts.checkpoint.path}" if drafts.checkpoint else ""
+        rows.append(("speculative", drafts.method, f"up to {drafts.tokens} tokens a step{origin}"))
+    return rows
 
 
 def _parallel_choices(parallel: ParallelPlan) -> dict[str, str]:
@@ -144,10 +150,15 @@ def _memory_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
     )
     requests = ", or ".join(f"{tokens // length:,} of {length:,} tokens" for length in lengths)
     whole = f"of {format_bytes(assessment.hardware.memory_bytes)}, with {plan.parallel.sizes}"
+    held = {
+        "the draft": plan.speculation and plan.speculation.draft(assessment.layout.architecture),
+        "the adapters' slots": plan.lora,
+    }
+    extras = " and ".join(name for name, part in held.items() if part)
     pool = f"{tokens:,} tokens of {format_bytes(memory.token_bytes)}"
     return [
         ("budget", format_bytes(memory.budget_bytes), whole),
-        ("weights", format_bytes(memory.weight_bytes), ""),
+        ("weights", format_bytes(memory.weight_bytes), extras and f"with {extras}"),
         ("workspace", format_bytes(memory.workspace_bytes), "an estimate"),
         ("KV pool", format_bytes(tokens * memory.token_bytes), pool),
         ("requests that it holds", "", requests),

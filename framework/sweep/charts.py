@@ -10,6 +10,7 @@ from framework.sweep.table import COLUMNS
 WIDTH, HEIGHT = 440, 290
 LEFT, RIGHT, TOP, BOTTOM = 76, WIDTH - 24, 16, HEIGHT - 48
 TICKS = 5
+BADGE = 21  # the distance at which two badges no longer touch
 HEADROOM = 1.08  # so that no point sits on the edge
 
 
@@ -19,6 +20,7 @@ class Point:
     x: float
     y: float
     tip: str
+    badge: tuple[float, float]  # where its number is drawn: at the point, if there is room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,28 @@ def front(pairs: list[tuple[float, float]]) -> list[int]:
     return indexes
 
 
+def spread(places: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """A place for each badge, near its point and clear of the earlier ones: ties would hide."""
+    taken: list[tuple[float, float]] = []
+    for x, y in places:
+        around = (
+            (x + ring * BADGE * math.sin(angle), y + ring * BADGE * math.cos(angle))
+            for ring in (1.5, 2.5, 3.5)
+            for angle in (turn * math.pi / 6 for turn in range(12))
+        )
+        clear = (
+            (round(u, 1), round(v, 1))
+            for u, v in around
+            if LEFT <= u <= RIGHT and TOP <= v <= BOTTOM and _is_clear((u, v), taken + places)
+        )
+        taken.append((x, y) if _is_clear((x, y), taken) else next(clear, (x, y)))
+    return taken
+
+
+def _is_clear(place: tuple[float, float], others: list[tuple[float, float]]) -> bool:
+    return all(math.dist(place, other) >= BADGE for other in others)
+
+
 def _chart(ranking: Ranking, title: str, name: str, limit: float | None) -> Chart | None:
     column, trials, pairs = COLUMNS[name], [], []
     for trial in ranking.trials:
@@ -70,9 +94,10 @@ def _chart(ranking: Ranking, title: str, name: str, limit: float | None) -> Char
         limit = None
     to_x, x_ticks = _axis(max(widest, limit or 0), LEFT, RIGHT)
     to_y, y_ticks = _axis(max(y for _, y in pairs), BOTTOM, TOP)
+    places = [(to_x(x), to_y(y)) for x, y in pairs]
     points = [
-        Point(t, to_x(x), to_y(y), f"{y:,.0f} tok/s/GPU, {column.heading} {column.text(t)}")
-        for t, (x, y) in zip(trials, pairs, strict=True)
+        Point(t, *place, f"{y:,.0f} tok/s/GPU, {column.heading} {column.text(t)}", badge)
+        for t, (_, y), place, badge in zip(trials, pairs, places, spread(places), strict=True)
     ]
     return Chart(
         title=title,

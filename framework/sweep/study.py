@@ -159,6 +159,8 @@ class Study:
         configs = [self._entries[t.number - 1].config for t in ranking.trials if t.runs]
         if any(config and config.model.weights == "random" for config in configs):
             ranking.notes.append("Random weights measure speed alone, so accuracy is not ranked.")
+        if changed := sorted({key for c in configs if c for key in c.model.config_overrides}):
+            ranking.notes.append(f"The model's own config is overridden: {', '.join(changed)}.")
 
     def _write_recipe(self, ranking: Ranking, config: Composed) -> None:
         assert ranking.recipe

@@ -23,7 +23,7 @@ from framework.measure.endpoint import printable
 from framework.measure.files import check_distinct, digest, stamp
 from framework.measure.launch import command
 from framework.measure.machine import describe_machine
-from framework.planner.plan import Plan
+from framework.planner.plan import Checkpoint, Plan
 from framework.planner.planning import Refusal, make_plan
 from framework.sweep.records import Trial, read_run
 from framework.sweep.space import TIMEOUT_KEY, Cell, Space
@@ -154,16 +154,24 @@ def _identity(config: Composed, plan: Plan | None) -> str:
     # Nulls are left out, so that a later release's new keys need not void earlier trials.
     ignored = ("output", *SECRET_KEYS)
     values = {k: v for k, v in leaves(as_values(config)) if v is not None and k not in ignored}
-    contents = [_hash_file(path) for path in (config.input, config.workload.path) if path]
+    paths = (config.input, config.workload.path, config.parallel.expert_counts)
+    contents = [_hash_file(path) for path in paths if path]
     if plan is None:
         return digest(values, contents)
-    checkpoint = plan.checkpoint
-    files = []
-    if not checkpoint.random_weights:
-        folder = fetch_metadata(checkpoint.path, checkpoint.revision)
-        # A hub snapshot is named by its commit, and gains its weights in the first trial.
-        files = stamp(folder, "*") if Path(checkpoint.path).is_dir() else [(folder.name, 0, 0)]
-    return digest(values, contents, checkpoint.config, files, describe_machine(config, plan))
+    files = _stamp(plan.checkpoint)
+    if plan.speculation and plan.speculation.checkpoint:
+        files += _stamp(plan.speculation.checkpoint)
+    for folder in config.lora.adapters.values():
+        files += stamp(Path(folder), "*")
+    return digest(values, contents, plan.checkpoint.config, files, describe_machine(config, plan))
+
+
+def _stamp(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
+    if checkpoint.random_weights:
+        return []
+    folder = fetch_metadata(checkpoint.path, checkpoint.revision)
+    # A hub snapshot is named by its commit, and gains its weights in the first trial.
+    return stamp(folder, "*") if Path(checkpoint.path).is_dir() else [(folder.name, 0, 0)]
 
 
 def _hash_file(path: str) -> str:

@@ -70,7 +70,7 @@ class Benchmark:
             return
         self.plan = plan = make_plan(config)
         vocabulary = plan.checkpoint.architecture().vocabulary
-        self._workload = Workload(config.workload, config.seed, vocabulary)
+        self._workload = Workload(config.workload, config.seed, vocabulary, config.lora.adapters)
         self._workload.check_fits(plan.max_len)
         if implied or options.accuracy:
             self._examiner = Examiner(config, plan, Scoring(reference=options.reference))

@@ -76,7 +76,7 @@ def test_a_relative_path_survives_a_change_of_folder(partita, probe, write, tmp_
 
 def test_a_sweep_gives_each_job_its_own_process(partita, probe, tmp_path):
     fixed = ["prompt=a, b", "server.api_key=s3cret", "output=out.json"]
-    result = partita(*probe, "cache=glob(*)", "-m", "model.served_name='x, y',1.10", *fixed)
+    result = partita(*probe, "cache=glob([n*,r*])", "-m", "model.served_name='x, y',1.10", *fixed)
     jobs = reports(result)
     assert result.returncode == 0
     cells = [(cache, name) for cache in ("none", "radix") for name in ("x, y", "1.10")]

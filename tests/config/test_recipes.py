@@ -98,6 +98,26 @@ def test_a_saved_recipe_composes_to_the_same_deployment(write, name):
     assert as_values(again) == as_values(config)
 
 
+def test_a_saved_recipe_keeps_drafts_and_adapters_from_any_folder(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = compose(
+        [
+            *("speculative=eagle3", "speculative.path=./draft", "speculative.adaptive=false"),
+            *("lora=torch", "lora.adapters.sql=a", "lora.adapters.chat-v1.2=b", "lora.slots=2"),
+            *("quant=torchao", "quant.scheme=fp8_weight_only", "cache=hierarchical"),
+            *("cache.host_gb=2", "parallel=expert", "parallel.expert_counts=counts.json"),
+        ]
+    )
+    assert config.lora.adapters == {"sql": str(tmp_path / "a"), "chat-v1.2": str(tmp_path / "b")}
+    saved = f"recipe={write('saved.yaml', as_recipe(config))}"
+    monkeypatch.chdir("/")
+    again = compose([saved])
+    assert as_values(again) == as_values(config)
+    assert again.parallel.expert_counts == str(tmp_path / "counts.json")
+    plain = compose([saved, "speculative=none", "lora=none"])
+    assert (plain.speculative.path, plain.lora.adapters) == (None, {})
+
+
 def test_a_saved_recipe_holds_no_key_and_no_measurement(monkeypatch):
     monkeypatch.setenv("PARTITA_ADMIN_KEY", "s3cret")
     measuring = ["task=bench", "workload=batch", "slo.ttft_ms=9", "output=a", "server.api_key=k"]

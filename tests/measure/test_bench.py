@@ -8,6 +8,9 @@ import pytest
 
 from framework.config.compose import compose
 from framework.errors import ConfigError, PartitaError
+from framework.measure.clients import send
+from framework.measure.endpoint import Endpoint
+from framework.measure.workloads import Workload
 from framework.tasks.bench import Benchmark
 
 SMALL = ["workload.requests=6", "workload.clients=2", "workload.prompt_tokens=8"]
@@ -116,6 +119,13 @@ def test_without_a_flush_no_prompt_is_sent_twice(peer):
         {tuple(body["prompt"]) for body in calls} for calls in (peer.calls[2:8], peer.calls[10:])
     )
     assert not first & second and sorted(map(len, first)) == sorted(map(len, second))
+
+
+def test_a_line_may_name_one_of_the_configs_adapters(peer, write):
+    file = write("p.jsonl", '{"prompt": "a", "model": "sql"}\n{"prompt": "b", "model": "gpt-4"}')
+    config = compose(["workload=file", f"workload.path={file}"])
+    send(Endpoint(peer.url), "base", Workload(config.workload, 0, None, ["sql"]).requests, 1)
+    assert [call["model"] for call in peer.calls] == ["sql", "base"]
 
 
 def test_overload_is_counted(peer):

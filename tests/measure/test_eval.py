@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from framework.config.compose import compose
 from framework.errors import ConfigError
-from framework.measure.accuracy import read_documents
+from framework.measure.accuracy import plan_reference, read_documents
 from framework.measure.scores import Scores, divergences
 from framework.tasks.eval import run
 from tests.support.checkpoints import random_model
@@ -66,6 +66,15 @@ def test_the_figures_equal_those_from_transformers(partita, checkpoints, write, 
     again = partita(*command)
     assert again.stdout == first.stdout
     assert "Starting the reference" in first.stderr and "Starting the ref" not in again.stderr
+
+
+def test_the_reference_drops_what_could_cost_accuracy_or_memory():
+    choices = ["quant=torchao", "quant.scheme=fp8_weight_only", "cache.dtype=fp8", "lora=torch"]
+    choices += ["speculative=ngram", "speculative.tokens=2"]
+    common = ["device=cpu", "model.weights=random"]
+    plans = [plan_reference(compose(each), {})[1] for each in (common, common + choices)]
+    assert plans[0] == plans[1]
+    assert (plans[1].quantization.name, plans[1].speculation, plans[1].lora) == ("none", None, None)
 
 
 def test_a_jsonl_file_holds_one_document_a_line(write):

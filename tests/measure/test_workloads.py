@@ -59,6 +59,7 @@ def test_arrivals_are_poisson():
     "data",
     [
         CLEAN.encode(),
+        CLEAN.replace('"max_tokens": 3', '"max_tokens": 3.0').encode(),
         ("\n" + CLEAN.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
         CLEAN.rstrip().encode("utf-16"),
     ],
@@ -71,6 +72,7 @@ def test_a_file_of_prompts(write, data):
         ("/v1/completions", {"prompt": [5, 6], "max_tokens": 256}),
         ("/v1/completions", {"prompt": "bare", "max_tokens": 256}),
     ]
+    assert type(requests[0].fields["max_tokens"]) is int
 
 
 @pytest.mark.parametrize(

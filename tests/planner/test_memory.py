@@ -53,7 +53,7 @@ def test_one_expert_stands_for_all(assessed):
 def test_the_headline_needs_h200s_and_every_suggestion_works(assessed, refused):
     refusal = refused(f"{HEADLINE} hardware=h100")
     assert "does not fit the H100" in str(refusal)
-    assert refusal.alternatives == ["tp=16", "hardware=h200"]
+    assert refusal.alternatives == ["quant=nvfp4", "tp=16", "hardware=h200"]
     for overrides in refusal.alternatives:
         assert assessed(f"{HEADLINE} hardware=h100 {overrides}").memory.token_bytes == 61 * 576 * 2
 
@@ -71,6 +71,30 @@ def test_the_nearest_remedy_comes_first(assessed, refused, overrides, first):
     suggestion = refused(overrides).alternatives[0]
     assert suggestion.startswith(first)
     assessed(f"{overrides} {suggestion}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "suggestion"),
+    [
+        ("hardware=h100 quant=nvfp4 quant.scheme=w4a4", "quant.scheme=null"),
+        ("hardware=a100_80gb quant=fp8 quant.scheme=static", "quant=w8a8_int8 quant.scheme=null"),
+        ("hardware=a100_80gb cache.dtype=fp8", "cache.dtype=auto"),
+        ("hardware=h100 speculative=ngram cache.page_size=2", "speculative=none"),
+    ],
+)
+def test_every_suggestion_works_when_it_is_added(assessed, refused, overrides, suggestion):
+    suggestions = refused(overrides).alternatives
+    assert suggestion in suggestions
+    assert all(assessed(f"{overrides} {each}").memory.fits for each in suggestions)
+
+
+def test_the_roofline_follows_the_formats_products_and_the_caches_bytes(assessed):
+    plain, packed, narrow, cached = (
+        roofline(assessed(f"model=qwen3_0_6b hardware=h100 {override}"))
+        for override in ("quant=none", "quant=nvfp4", "quant=fp8", "cache.dtype=fp8")
+    )
+    assert packed.prefill == plain.prefill < narrow.prefill / 1.5
+    assert cached.decode_batched > 1.8 * plain.decode_batched  # KV is nearly all that is read
 
 
 def test_decoding_alone_reads_each_weight_once(assessed):

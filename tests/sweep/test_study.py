@@ -75,6 +75,20 @@ def test_a_rerun_measures_only_what_is_new_or_changed(sweep, write):
     assert sweep("recipe=deployment.yaml", "seed=50,-1").ran == [50, 50]
 
 
+def test_drafts_and_adapters_are_swept_saved_and_watched(sweep, write):
+    settings = '{"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}'
+    write("sql/adapter_config.json", settings)
+    write("sql/adapter_model.safetensors", "")  # a scripted trial does not read it
+    arguments = "seed=50", "speculative=ngram,mtp", "lora=torch", "lora.adapters.sql=sql"
+    run = sweep(*arguments)
+    assert [trial["status"] for trial in run.trials] == ["measured", "skipped"]
+    best = compose([f"recipe={run.folder / 'best.yaml'}"])
+    assert (best.speculative.name, list(best.lora.adapters)) == ("ngram", ["sql"])
+    assert sweep(*arguments).ran == []
+    write("sql/adapter_config.json", settings.replace("8", "16"))
+    assert sweep(*arguments).ran == [50, 50]
+
+
 def test_each_workload_has_its_own_ranking_and_recipe(sweep):
     run = sweep("seed=50", "workload.prompt_tokens=8,16")
     assert [(len(r["trials"]), r["recipe"]) for r in run.rankings] == [
