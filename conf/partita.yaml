@@ -23,6 +23,7 @@ pp: 1                    # pipeline stages, of tp ranks each
 dp: 1                    # replicas behind one port, of pp * tp ranks each
 memory_fraction: 0.95    # of the whole GPU (or RAM), for weights, KV pool and workspace
 cuda_graphs: true        # replay steps as CUDA graphs where the backends allow it
+deterministic: false     # on a GPU: the same bits for a request, whatever runs beside it
 seed: 0                  # for random weights
 cache_dir: ~/.cache/partita  # compiled kernels, tuned tables and check results
 prompt: null             # the text for task=generate, taken literally

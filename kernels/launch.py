@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+_invariant = ContextVar("invariant", default=False)
 
 
 class Chip(NamedTuple):
@@ -74,6 +75,20 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         kernel[grid](*args, **options)
     else:
         rehearsed.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+
+def set_batch_invariance(wanted: bool) -> None:
+    """Whether this thread's launches add up each row in one order, whatever the batch's size."""
+    _invariant.set(wanted)
+
+
+def invariant() -> bool:
+    return _invariant.get()
+
+
+def few_rows(tokens: int) -> bool:
+    """So few cannot fill the chip, and each may get more threads to cut its latency."""
+    return tokens <= 256 and not invariant()
 
 
 @contextmanager

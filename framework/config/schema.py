@@ -144,6 +144,7 @@ class Config(Section, frozen=True, kw_only=True):
     dp: Count
     memory_fraction: Annotated[float, Meta(gt=0, le=1)]
     cuda_graphs: bool
+    deterministic: bool
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
     cache_dir: Text
     prompt: str | None

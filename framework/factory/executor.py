@@ -104,11 +104,13 @@ def _start_on_gpu(
     watch: _Stopwatch,
     world: "World | None",
 ) -> Runner:
-    from kernels.launch import load_kernels, rehearsal, use_cache_folder  # these import Triton
+    from framework.runner.tuned_tables import tuned_tables  # these import Triton
+    from kernels.launch import load_kernels, rehearsal, set_batch_invariance, use_cache_folder
 
     def least(number: int) -> int:
         return min(world.everyone.share_numbers(number)[0]) if world else number
 
+    set_batch_invariance(plan.deterministic)
     folder = Path(plan.cache_dir, "triton")
     if not use_cache_folder(folder):
         logger.warning("cache_dir %s cannot be written to, so new kernels are not kept", folder)
@@ -116,12 +118,13 @@ def _start_on_gpu(
     backends = (plan.attention, plan.moe, *([plan.lora.backend] if plan.lora else []))
     capturable = all(backend.name != "torch" for backend in backends)
     runner = build_runner(plan, device, group, padded=capturable, world=world)
-    with rehearsal() as kernels:
+    name, quiet = torch.cuda.get_device_name(device), bool(world and world.rank)
+    with tuned_tables(plan.cache_dir, name, quiet), rehearsal() as kernels:
         if capturable:
             warm_up.rehearse(runner)
         watch.lap("rehearsal")
         torch.cuda.synchronize()
-        load_weights(runner, plan, source, quiet=bool(world and world.rank))
+        load_weights(runner, plan, source, quiet)
         torch.cuda.synchronize()
         watch.lap("weights")
     load_kernels(kernels)

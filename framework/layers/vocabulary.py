@@ -6,7 +6,6 @@ from torch import Tensor
 from framework.architecture import Projection
 from framework.layers.context import Context
 from framework.layers.linear import Linear
-from kernels.gemm.reference import logits
 
 
 class VocabularyTable(Linear):
@@ -22,7 +21,7 @@ class VocabularyTable(Linear):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""
-        scores, ranks = logits(hidden, self.weight.values), self._group.shard.size
+        scores, ranks = self._ops.gemm.logits(hidden, self.weight.values), self._group.shard.size
         if ranks == 1:
             return scores
         share = -(-self._size // ranks)

@@ -9,6 +9,7 @@ from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.backends import Needs, choose_backend, choose_ops
 from framework.planner.caching import check_cache, host_pages
+from framework.planner.determinism import made_deterministic
 from framework.planner.formats import Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.memory import Memory, account, format_bytes
@@ -67,6 +68,8 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
     choices = _Choices(config, source, hardware)
     layout = choices.layout()
     plan = choices.plan(layout)
+    if config.deterministic:
+        plan = made_deterministic(plan, bool(source.architecture.mixtures))
     if source.speculation:
         plan = structs.replace(plan, speculation=plan_speculation(source.speculation, plan, layout))
     memory = account(plan, layout, hardware, max_len_is_fixed=config.model.max_len is not None)

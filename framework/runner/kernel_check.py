@@ -97,7 +97,8 @@ def _steps(vocabulary: int, sequences: int, chunk: int, pages: int) -> Iterator[
 def _setting(runner: Runner, plan: Plan) -> dict[str, Any]:
     """All that decides which code runs."""
     on_gpu = runner.device.type == "cuda"
-    sources = sorted(Path(kernels.__file__).parent.rglob("*.py"))
+    package, tuned = Path(kernels.__file__).parent, Path(plan.cache_dir, "tuned")
+    sources = sorted((*package.rglob("*.py"), *package.rglob("*.json"), *tuned.rglob("*.json")))
     loaded = (sys.modules[name] for name in LIBRARIES if name in sys.modules)
     choices = (plan.ops, plan.attention, plan.moe, plan.sampler, plan.quantization)
     return {

@@ -14,6 +14,8 @@ class Scores:
 
     def __init__(self, logits: Tensor, tokens: Tensor, wishes: Sequence[LogprobsRequest]) -> None:
         self._wishes = wishes
+        if ragged := -logits.shape[1] % 8:  # a row's sum would depend on its address
+            logits = torch.nn.functional.pad(logits, (0, ragged), value=-torch.inf)
         logprobs = logits.log_softmax(-1)
         width = max(len(wish.token_ids) for wish in wishes)
         asked = [wish.token_ids + (0,) * (width - len(wish.token_ids)) for wish in wishes]

@@ -53,6 +53,18 @@ class Keys(NamedTuple):
     page_size: int  # 0: line t holds the step's token t, and head h starts at column h * head_step
     head_step: int = 0
 
+    @classmethod
+    def paged(cls, keys: Tensor, values: Tensor) -> "Keys":
+        _, heads, page_size, dim = keys.shape
+        return cls(keys.view(-1, dim), None, values.view(-1, dim), dim, heads, page_size)
+
+    @classmethod
+    def latent(cls, cache: Tensor, latent_dim: int) -> "Keys":
+        lines = cache.view(-1, cache.shape[3])
+        return cls(
+            lines[:, :latent_dim], lines[:, latent_dim:], None, latent_dim, 1, cache.shape[2]
+        )
+
 
 class Results(NamedTuple):
     """Normalised outputs [*, heads, value_dim], and base-2 log-sum-exps [*, heads] or None."""

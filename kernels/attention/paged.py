@@ -141,9 +141,7 @@ class Work:
         self._tables = (positions, page_table)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        _, kv_heads, page_size, dim = keys.shape
-        cached = Keys(keys.view(-1, dim), None, values.view(-1, dim), dim, kv_heads, page_size)
-        return self._read_cache(queries, None, cached, scoring, None)
+        return self._read_cache(queries, None, Keys.paged(keys, values), scoring, None)
 
     def attend_latent(
         self,
@@ -157,10 +155,9 @@ class Work:
         """Cached keys are read in the latent space. A prefill's own keys are expanded, which
         takes a third of the arithmetic, and their pass resumes from the first one's result."""
         (tokens, heads, plain_dim), latent = plain.shape, up.shape[2]
-        layout, lists, lines = self._layout, self._lists, cache.view(-1, cache.shape[3])
+        layout, lists, cached = self._layout, self._lists, Keys.latent(cache, latent)
         reach = (lists.latent_tokens, not self._mixed)
         absorbed = per_head_product(plain, up[:, :plain_dim], *reach)
-        cached = Keys(lines[:, :latent], lines[:, latent:], None, latent, 1, cache.shape[2])
         lse = plain.new_empty(tokens, heads, dtype=torch.float32) if self._mixed else None
         blended = self._read_cache(absorbed, rotated, cached, scoring, lse)
         out = per_head_product(blended, up[:, plain_dim:].mT, *reach)

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from kernels.activation.fused import gated
 from kernels.gemm import reference
+from kernels.gemm.invariant import invariant_tiles
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
 from kernels.gemm.tiling import Kind, dense_tiles
-from kernels.launch import await_inputs, launch
+from kernels.launch import await_inputs, invariant, launch
 from kernels.operands import Activations, Matrix
 
 
@@ -77,7 +78,18 @@ def product(
 
 
 def _tiles(x: Activations, weight: Matrix, kind: Kind) -> Tiles | None:
-    return dense_tiles(len(x.operand(weight.encoding)), weight, kind)
+    tokens = len(x.operand(weight.encoding))
+    if invariant():
+        return invariant_tiles(tokens > 512, weight, kind == "gated")
+    return dense_tiles(tokens, weight, kind)
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    if not invariant():
+        return reference.logits(x, weight)
+    head = Matrix(weight, weight.dtype)
+    tiles = invariant_tiles(False, head, gated=False)
+    return product(Activations(x), head, None, tiles, precise=True)[:, 0]
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels.launch import await_inputs, launch
+from kernels.launch import await_inputs, invariant, launch
 
 
 # out[t, h] = x[t, h] @ w[h], for the first `count[0]` tokens; the others are left alone.
@@ -53,8 +53,9 @@ def per_head_product(x: Tensor, weight: Tensor, count: Tensor, mostly_live: bool
     outputs = weight.shape[2]
     assert x.stride(2) == 1 and weight.shape[:2] == (heads, inputs)
     out = x.new_empty(tokens, heads, outputs)
-    block_m = 16 if tokens <= 64 or x.itemsize == 4 else 64
-    block_n = min(outputs, max(16, (8192 if tokens <= 64 else 32768) // inputs // x.itemsize * 2))
+    few = tokens <= 64 and not invariant()
+    block_m = 16 if few or x.itemsize == 4 else 64
+    block_n = min(outputs, max(16, (8192 if few else 32768) // inputs // x.itemsize * 2))
     grid = (heads * outputs // block_n, triton.cdiv(tokens, block_m))
     layout = (*x.stride()[:2], *weight.stride(), heads, inputs, outputs, block_m, block_n)
     launch(_per_head, grid, x, weight, out, count, *layout, mostly_live)

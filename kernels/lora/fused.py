@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.activation.fused import activate
-from kernels.launch import await_inputs, launch
+from kernels.launch import await_inputs, few_rows, invariant, launch
 from kernels.lora import interface
 from kernels.lora.interface import Factors, Segments, tile_tokens
 
@@ -146,10 +146,11 @@ def add_deltas(
 ) -> Tensor:
     assert x.is_contiguous() and y.stride(1) == 1
     (slots, parts, rank, inputs), tokens = factors.down.shape, len(x)
-    m, few = tile_tokens(tokens), tokens <= 2048
-    splits = max(1, min(8 if m == 16 else 4 if few else 1, inputs // 256))
+    m = tile_tokens(tokens)
+    most = 4 if invariant() else 8 if m == 16 else 4 if tokens <= 2048 else 1
+    splits = max(1, min(most, inputs // 512))
     widths = (factors.widths[0], *(*factors.widths[1:], 0, 0)[:2])
-    sizes = (m, 256 if m == 16 else 128, 512 // x.itemsize if m == 16 else 128, splits)
+    sizes = (m, 256 if m == 16 else 128, 512 // x.itemsize if few_rows(tokens) else 128, splits)
     variant = _Variant(
         *sizes, slots, parts, rank, inputs, widths[0], widths[1], widths[2], activation
     )

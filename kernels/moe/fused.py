@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.encoding.fused import encode
+from kernels.gemm.invariant import invariant_tiles
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
 from kernels.gemm.tiling import UNGROUPED_TOKENS, expert_tiles
-from kernels.launch import await_inputs, launch, warps_for
+from kernels.launch import await_inputs, invariant, launch, warps_for
 from kernels.operands import Activations, Matrix
 
 
@@ -165,6 +166,12 @@ def expert_product(
     return out
 
 
+def _tiles(ids: Tensor, weight: Matrix, gated: bool) -> Tiles:
+    if invariant():
+        return invariant_tiles(ids.numel() > 96 * len(weight.values), weight, gated)
+    return expert_tiles(len(ids), ids.shape[1], weight, gated)
+
+
 def run_experts(
     x: Activations,
     ids: Tensor,
@@ -175,9 +182,7 @@ def run_experts(
     has_gaps: bool = False,
 ) -> Tensor:
     grouping = group_pairs(ids, len(gate_up.values))
-    tokens, choices = ids.shape
-    up_tiles = expert_tiles(tokens, choices, gate_up, gated=True)
+    up_tiles, down_tiles = _tiles(ids, gate_up, gated=True), _tiles(ids, down, gated=False)
     inner = encode(expert_product(x, gate_up, grouping, up_tiles, activation), down.encoding)
-    down_tiles = expert_tiles(tokens, choices, down, gated=False)
     out = expert_product(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
     return out.unflatten(0, ids.shape)

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.encoding.fused import row_block, store_encoded
-from kernels.launch import await_inputs, launch, warps_for
+from kernels.launch import await_inputs, few_rows, launch, warps_for
 from kernels.operands import Activations, Encoding
 
 
@@ -110,8 +110,7 @@ def add_norm(
         result = Activations(out)
     columns = row_block(width)
     layout = (terms.stride(0), count, width, encoding, columns)
-    # A few rows cannot fill the chip, so each gets more threads to cut its latency.
-    warps = warps_for(columns, per_thread=8 if tokens <= 256 else 16)
+    warps = warps_for(columns, per_thread=8 if few_rows(tokens) else 16)
     numbers = (float(eps), float(gain), float(offset))
     launch(
         _add_norm, (tokens,), terms, residual, weight, *result, *numbers, *layout, num_warps=warps

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels.launch import await_inputs, launch, warps_for
+from kernels.launch import await_inputs, few_rows, launch, warps_for
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ def rope_and_store(
     out = qkv.new_empty(tokens, heads, dim)
     grid = (tokens, triton.cdiv(heads + kv_heads, shape.block))
     tensors = (qkv, angles, slots, keys, values, *(norms or (None, None)), out)
-    warps = warps_for(shape.block * dim, per_thread=8 if tokens <= 256 else 16)
+    warps = warps_for(shape.block * dim, per_thread=8 if few_rows(tokens) else 16)
     launch(_rope_and_store, grid, *tensors, float(eps), shape, num_warps=warps)
     return out
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kernels.attention import paged, reference
+from kernels.attention import invariant, paged, reference
 from kernels.attention.flash import WHOLE
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.rope import fused as rope
@@ -93,7 +93,7 @@ def check_grouped(scene, module, scoring):
     assert_close(found[: scene.live], expected, TOLERANCES[geometry.dtype])
 
 
-@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("module", [paged, invariant, reference])
 @pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "page_size", "scoring"),
@@ -121,7 +121,7 @@ def test_long_prefills_beside_decodes(sizes):
         check_grouped(scene, paged, Scoring(0.15))
 
 
-@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("module", [paged, invariant, reference])
 def test_decodes_whose_positions_the_host_overestimates(device, dtype, module):
     geometry = replace(geometry_of(dtype, 8, 2, 32, 64), loose=True)
     scene = Scene([(330, 1, 0), (60, 1, 0), (190, 1, 0), (0, 1, 0)], geometry, 32)
@@ -129,7 +129,7 @@ def test_decodes_whose_positions_the_host_overestimates(device, dtype, module):
     check_grouped(scene, module, Scoring(0.2))
 
 
-@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("module", [paged, invariant, reference])
 @pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
 @pytest.mark.parametrize(
     ("heads", "page_size"), [(4, 64), (16, 16), pytest.param(128, 64, marks=pytest.mark.gpu)]

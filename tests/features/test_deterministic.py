@@ -1,0 +1,82 @@
+"""With deterministic=true, a request's bits do not depend on what runs beside it."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from framework.config.compose import compose
+from framework.errors import ConfigError
+from framework.planner.planning import check
+from framework.protocol import LogprobsRequest, Sampling
+from tests.features.test_lora import adapted, named  # noqa: F401 (a fixture)
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import LocalEngine, plan_for, random_prompts
+
+# Wide enough that the usual kernels split their sums, with rows of logits that are not aligned.
+WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4099}
+LIMITS = (
+    "device=cuda",
+    "dtype=bfloat16",
+    "scheduler.max_batch_tokens=640",
+    "scheduler.max_running=8",
+)
+
+
+def distinct_replies(engine, repeats, **fields):
+    """The probe runs among other requests, in other chunks, and cached or not."""
+    rng, replies, hits = random.Random(0), set(), set()
+    sampling, wish = Sampling(seed=5, temperature=0.9, top_p=0.95), LogprobsRequest(top=3)
+    [prompt] = random_prompts(333)
+    probe = {"prompt": prompt, "max_tokens": 8, "sampling": sampling, "logprobs": wish} | fields
+    for repeat in range(repeats):
+        if repeat % 3 == 0:
+            engine.restart(replace(engine.plan.scheduler, max_batch_tokens=rng.randint(70, 640)))
+        lengths = [rng.choice([1, 5, 90, 400]) for _ in range(rng.randint(0, 6))]
+        others = [
+            {"prompt": p, "max_tokens": rng.randint(1, 12)}
+            for p in random_prompts(*lengths, seed=repeat + 1)
+        ]
+        place = rng.randint(0, len(others))
+        result = engine.run(*others[:place], probe, *others[place:])[place]
+        replies.add(repr((result.tokens, result.logprobs)))
+        hits.add(result.first("cached_tokens"))
+    assert hits == {0, 320}
+    return len(replies)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3", "quant=none speculative=ngram"),
+        ("qwen3_moe", "quant=fp8_block"),
+        ("deepseek_v3", "quant=w8a8_int8"),
+    ],
+)
+def test_200_repeats_are_bit_identical(tmp_path, family, overrides):
+    path = write_checkpoint(family, tmp_path, **WIDE)
+    engine = LocalEngine(plan_for(path, *LIMITS, *overrides.split(), "deterministic=true"))
+    assert distinct_replies(engine, 200) == 1
+
+
+@pytest.mark.gpu
+def test_with_an_adapter_and_not_without_the_key(checkpoints, adapted):  # noqa: F811
+    overrides = (*LIMITS, "lora=triton", *named(adapted("llama")[1]))
+    for wanted in (False, True):
+        plan = plan_for(checkpoints("llama"), *overrides, f"deterministic={wanted}")
+        assert (distinct_replies(LocalEngine(plan), 30, adapter=3) == 1) == wanted
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("hardware=cpu", "needs a CUDA GPU"),
+        ("hardware=h100 sampler=torch", "use sampler=triton"),
+        ("hardware=h100 quant=nvfp4", "not nvfp4"),
+        ("hardware=h100 tp=4", "tp=1 or 2"),
+    ],
+)
+def test_refusals(overrides, cause):
+    with pytest.raises(ConfigError, match=cause):
+        check(compose(["model=qwen3_0_6b", "deterministic=true", *overrides.split()]))
