@@ -85,7 +85,7 @@ def read_counts(path: str, architecture: Architecture) -> ExpertCounts:
     key = f"parallel.expert_counts={path}"
     try:
         saved = json.loads(Path(path).expanduser().read_bytes())  # it tells the encoding and BOM
-        counts = msgspec.convert(saved, CountsFile).counts
+        counts = msgspec.convert(saved, CountsFile, strict=False).counts  # 7.0 is 7
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(f"{key}: {cause}; name a file saved from /expert_counts") from None

@@ -109,24 +109,26 @@ def test_experts_are_counted_and_move_without_changing_the_output(v3, tmp_path, 
         server.ok("/rebalance_experts", saved)  # a saved reply can be posted as it is
 
         # And in the middle of a reply.
-        sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 150}
+        sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 300}
         body = {"input_ids": PROMPTS[0], "sampling_params": sampling, "return_logprob": True}
         steps, running = server.metrics()["steps_total"], server.send("/generate", body)
         wait_for(lambda: server.metrics()["steps_total"] > steps + 2)
         server.ok("/rebalance_experts", {"counts": hot(0, 9)})
         finished, after = running.finish().json, server.get("/expert_counts").json
     assert_copied(after["placement"], 0, 9)
-    assert 0 < sum(after["counts"][0]) < 150 * 3  # counting began again, with tokens still to come
+    assert 0 < sum(after["counts"][0]) < 300 * 3  # counting began again, with tokens still to come
     tokens, scored = finished["output_ids"], finished["meta_info"]["output_token_logprobs"]
-    expected = reference_logprobs(reference_model(v3), PROMPTS[0] + tokens[:-1])[-150:]
+    expected = reference_logprobs(reference_model(v3), PROMPTS[0] + tokens[:-1])[-300:]
     assert tokens == expected.argmax(-1).tolist()
     assert [entry[0] for entry in scored] == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_counts_file_may_come_from_any_shell(v3, tmp_path, encoding):
+def test_a_counts_file_may_come_from_any_tool(v3, tmp_path, encoding):
     file = tmp_path / "counts.json"
-    file.write_text(json.dumps({"counts": hot(1)}, indent=1), encoding, newline="\r\n")
+    file.write_text(
+        json.dumps({"counts": np.array(hot(1), float).tolist()}, indent=1), encoding, newline="\r\n"
+    )
     assert plan_for(v3, "tp=2", f"parallel.expert_counts={file}").parallel.expert_counts == hot(1)
 
 

@@ -123,8 +123,8 @@ def rounded(matrix, format):
     rows, columns = (128, 128) if format == "fp8_block" else (1, matrix.shape[1])
     blocks = matrix.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scales = blocks.abs().amax((1, 3), keepdim=True) / (127 if format == "w8a8_int8" else 448)
-    scaled = blocks / scales.clamp_min(1e-30)
-    codes = scaled.round() if format == "w8a8_int8" else scaled.to(torch.float8_e4m3fn).float()
+    steps = blocks / scales.clamp_min(1e-30)
+    codes = steps.round() if format == "w8a8_int8" else steps.to(torch.float8_e4m3fn).float()
     return (codes * scales).reshape(matrix.shape)
 
 
