@@ -107,14 +107,12 @@ def rehearsal() -> Iterator[list[Any]]:
 
 def load_kernels(kernels: list[Any]) -> None:
     """Build each kernel's C launcher and load its code, which a first launch would do in turn."""
-    device = torch.cuda.current_device()
-
-    def load(kernel: Any) -> None:
-        torch.cuda.set_device(device)
-        kernel._init_handles()
-
+    build = triton.runtime.driver.active.launcher_cls
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(load, kernels))
+        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
+    # Only to fill the cache: all launchers are one module by name, so threads get each other's.
+    for kernel in kernels:
+        kernel._init_handles()
 
 
 def warps_for(elements: int, per_thread: int = 16) -> int:

@@ -174,6 +174,23 @@ def _search(
     return low
 
 
+@triton.jit
+def _shortlist(
+    row: tl.tensor, vocabulary: tl.tensor, block_peaks: tl.tensor, floor: tl.tensor, out: tl.tensor
+) -> tl.tensor:
+    """Copy up to CHUNK logits at or above `floor`, reading only their blocks. Counts them all."""
+    wanted = block_peaks >= floor
+    numbers, taken = tl.cumsum(wanted.to(tl.int32), 0), 0
+    for number in range(tl.max(numbers)):
+        first = tl.sum((numbers <= number).to(tl.int32)) * BLOCK
+        values = _load_kept(row, first + tl.arange(0, BLOCK), vocabulary, floor)
+        places = taken + tl.cumsum((values > -INF).to(tl.int32), 0)
+        tl.store(out + places - 1, values, (values > -INF) & (places <= CHUNK))
+        taken = tl.max(places)
+    tl.debug_barrier()
+    return taken
+
+
 # Each row's cutoff, as `reference.find_cutoffs` defines it, without a sort. Grid: (rows,).
 @triton.jit
 def _find_cutoffs(
@@ -189,11 +206,8 @@ def _find_cutoffs(
 ) -> None:
     await_inputs(OVERLAP)
     index = tl.program_id(0).to(tl.int64)
-    row, scratch, settings = (
-        logits + index * stride,
-        scratch + index * CANDIDATES,
-        settings + index * 4,
-    )
+    row, settings = logits + index * stride, settings + index * 4
+    scratch += index * (CANDIDATES + CHUNK)
     temperature, top_k = tl.load(settings), tl.load(settings + 1)
     top_p, min_p = tl.load(settings + 2), tl.load(settings + 3)
     count, blocks = tl.cdiv(vocabulary, BLOCK), tl.arange(0, BLOCKS)
@@ -205,6 +219,10 @@ def _find_cutoffs(
             # At least k logits reach the k-th best of the blocks' peaks, and seldom many more.
             reached = tl.sum((block_peaks[None, :] >= block_peaks[:, None]).to(tl.int32), axis=1)
             floor = tl.max(tl.where(reached >= top_k, block_peaks, -INF))
+            if floor > -INF:
+                taken = _shortlist(row, vocabulary, block_peaks, floor, scratch + CANDIDATES)
+                if taken <= CHUNK:
+                    row, vocabulary = scratch + CANDIDATES, taken
             found, _, least = _weigh(row, vocabulary, floor, peak, 0.0)
             cutoff = _search(row, vocabulary, scratch, least, found, peak, 0.0, top_k)
         if top_p < 1:
@@ -231,7 +249,7 @@ def _summaries(logits: Tensor, draws: Draws, cutoffs: Tensor | None) -> tuple[Te
 def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     rows, vocabulary = logits.shape
     peaks, _, blocks = _summaries(logits, draws, None)
-    scratch, cutoffs = logits.new_empty(rows, CANDIDATES.value), logits.new_empty(rows)
+    scratch, cutoffs = logits.new_empty(rows, (CANDIDATES + CHUNK).value), logits.new_empty(rows)
     tensors = (logits, draws.settings, peaks, scratch, cutoffs)
     launch(_find_cutoffs, (rows,), *tensors, logits.stride(0), vocabulary, blocks, num_warps=16)
     return cutoffs

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernels.check import halves_swapped
-from kernels.encoding.reference import encode
+from kernels.encoding.reference import decode, encode
 from kernels.moe import reference
 from kernels.operands import Activations, Matrix
 from kernels.routing.reference import NO_EXPERT
@@ -14,8 +14,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_gpu")]
 
 BF16, EXPERTS, CHOICES, HIDDEN, WIDTH, PADDING = torch.bfloat16, 10, 3, 512, 384, 2
 MODULES = {"triton_kernels": "kernels.moe.ogs", "flashinfer": "kernels.moe.cutlass.experts"}
-# The product's output is rounded to 16 bits before it is quantised again, which flips some codes.
-ERRORS = {"plain": TOLERANCES[BF16], "fp8_group": 0.03}
 BACKENDS = pytest.mark.parametrize(
     ("library", "encoding"),
     [("triton_kernels", "plain"), ("flashinfer", "plain"), ("flashinfer", "fp8_group")],
@@ -36,6 +34,11 @@ def inputs(tokens):
     return x, ids, weights
 
 
+def dequantized(matrix):
+    pairs = zip(matrix.values, matrix.scales, strict=True)
+    return torch.stack([decode(*pair, matrix.scale_rows) for pair in pairs])
+
+
 class Problem:
     def __init__(self, library, encoding, activation="silu"):
         self.module, self.encoding, self.activation = backend(library), encoding, activation
@@ -52,7 +55,17 @@ class Problem:
         rest = (self.gate_up, self.down, self.activation)
         expected = reference.run_experts(encode(x, self.encoding), ids, weights, *rest)
         live = x.isfinite().all(1)
-        assert_close(found.float().sum(1)[live], expected.sum(1)[live], ERRORS[self.encoding])
+        found, expected = found.float().sum(1)[live], expected.sum(1)[live]
+        if self.encoding == "plain":
+            return assert_close(found, expected, TOLERANCES[BF16])
+        # FlashInfer rounds to 16 bits before it quantises again, so some codes fall the other way.
+        # Its error is then another draw of the reference's own, against unquantised activations.
+        wide = [Matrix(dequantized(matrix), torch.float32) for matrix in rest[:2]]
+        exact = reference.run_experts(Activations(x.float()), ids, weights, *wide, self.activation)
+        exact = exact.sum(1)[live]
+        norms = exact.norm(dim=1).clamp_min(1e-30)
+        ours, theirs = ((each - exact).norm(dim=1) / norms for each in (found, expected))
+        assert ours.mean() < 1.15 * theirs.mean() and ours.max() < 1.4 * theirs.max()
 
 
 @BACKENDS
