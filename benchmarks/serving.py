@@ -15,7 +15,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -47,22 +47,25 @@ PEER = {
 }
 
 
+def server(overrides: list[str], log: Path, port: int = PORT) -> AbstractContextManager[float]:
+    return started([sys.executable, ROOT / "run.py", f"server.port={port}", *overrides], log, port)
+
+
 @contextmanager
-def server(overrides: list[str], log: Path, port: int = PORT) -> Iterator[float]:
+def started(command: list, log: Path, port: int) -> Iterator[float]:
     """A running server, and the seconds that it took to become healthy."""
-    command = [sys.executable, ROOT / "run.py", f"server.port={port}", *overrides]
-    started = time.monotonic()
+    launched = time.monotonic()
     with log.open("a") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
     try:
-        while process.poll() is None and time.monotonic() < started + START_LIMIT_SECONDS:
+        while process.poll() is None and time.monotonic() < launched + START_LIMIT_SECONDS:
             with suppress(OSError):
                 urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2).close()
                 break
             time.sleep(0.1)
         else:
             raise RuntimeError(f"the server did not start:\n{log.read_text()[-2500:]}")
-        yield time.monotonic() - started
+        yield time.monotonic() - launched
     finally:
         process.terminate()
         process.wait()

@@ -1,0 +1,86 @@
+"""SmolLM2 on the CPU beside llama.cpp's server, both with float32 weights and the same threads.
+
+    python benchmarks/cpu_peer.py TOOLS --llama-server PATH [--threads 2] [override ...]
+
+TOOLS holds loadgen.py. The GGUF file is written from our checkpoint, with the `gguf` package.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+from safetensors.torch import load_file
+from serving import PORT, ROOT, server, started
+
+sys.path.insert(0, str(ROOT))
+
+from framework.checkpoint import fetch_metadata, fetch_weights
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RATES = {"single": "output_tok_s", "batch": "output_tok_s", "prefill": "prompt_tok_s"}
+
+
+def write_gguf(path: Path) -> None:
+    folder, writer = fetch_metadata(MODEL), gguf.GGUFWriter(path, "llama")
+    config = json.loads((folder / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(fetch_weights(MODEL)[0]).items():
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates adjacent pairs
+            tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(name, [".weight"]), tensor.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def rates(tools: Path, folder: Path) -> list[float]:
+    options = [f"--port={PORT}", "--small", f"--workloads={','.join(RATES)}"]
+    command = [sys.executable, tools / "loadgen.py", *options, f"--json={folder / 'result.json'}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    result = json.loads((folder / "result.json").read_text())
+    return [result[workload][rate] for workload, rate in RATES.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tools", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--threads", default=str(os.cpu_count()))
+    args = parser.parse_intermixed_args()
+    os.environ["OMP_NUM_THREADS"] = args.threads
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_gguf(folder / "model.gguf")
+        options = f"--port {PORT} --threads {args.threads} --parallel 32 --ctx-size 36864"
+        command = [args.llama_server, "--model", folder / "model.gguf", *options.split()]
+        with started(command, folder / "peer.log", PORT):
+            peer = rates(args.tools, folder)
+        with server(["device=cpu", "dtype=float32", *args.overrides], folder / "ours.log"):
+            ours = rates(args.tools, folder)
+    for workload, found, rival in zip(RATES, ours, peer, strict=True):
+        print(f"{workload}: {found:,.1f} tokens/s, llama.cpp {rival:,.1f} ({found / rival:.2f})")
+
+
+if __name__ == "__main__":
+    main()
