@@ -20,13 +20,13 @@ PREFIX_GROUPS = 8
 WARM_UP_TOKENS = 16
 LINE_FORMS = '{"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
+# Labels, and what the benchmark sets itself.
+UNSENT_FIELDS = {"id", "custom_id", "metadata", "user", "model", "stream", "stream_options"}
 SENT_FIELDS = {
     *Params.__struct_fields__,
     *Chat.__struct_fields__,
     *("prompt", "response_format", "reasoning_effort", "logprobs", "top_logprobs"),
-}
-# Labels, and what the benchmark sets itself.
-UNSENT_FIELDS = {"id", "custom_id", "metadata", "user", "model", "stream", "stream_options"}
+} - UNSENT_FIELDS
 
 
 @dataclass(frozen=True)
