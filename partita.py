@@ -1,5 +1,6 @@
 """Partita's Python API. docs/python.md describes it; all other modules are internal."""
 
+import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -8,9 +9,12 @@ from framework.errors import ConfigError, PartitaError
 from framework.factory.embedded import EmbeddedService
 from framework.frontend import arguments
 from framework.frontend.choice import Delta
+from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.pooling import embedding, pooling_jobs
 from framework.frontend.results import Generation, Logprob, ToolCall, generation
+from framework.frontend.training import ALL_MEMORY
+from framework.protocol import Memory
 
 __all__ = [
     "LLM",
@@ -83,28 +87,56 @@ class LLM:
         *,
         pooling: Literal["last", "mean"] = "last",
         normalize: bool = True,
+        model: str | None = None,
+        lora_path: str | None = None,
         progress: bool | None = None,
     ) -> list[list[float]]:
         """One vector a prompt, pooled from the model's final hidden states."""
         if pooling not in ("last", "mean"):
             raise RequestError("pooling", f"must be last or mean, not {pooling!r}")
-        jobs = pooling_jobs(arguments.read_prompts(prompts, self._depth), pooling, "", 0)
+        given = arguments.read_prompts(prompts, self._depth)
+        jobs = pooling_jobs(given, pooling, model=model, lora_path=lora_path)
         return [embedding(delta, normalize) for delta in self._service.run(jobs, "", progress)]
 
     def abort(self, request_id: str | None = None) -> None:
         """End the requests with this id, or all of them. They return what they have so far."""
         self._service.abort(request_id)
 
-    def pause(self, mode: Literal["in_place", "abort"] = "in_place") -> None:
-        """Stop stepping. Running requests keep their place, or are aborted; new ones wait."""
+    def pause(self, mode: Literal["in_place", "retract", "abort"] = "in_place") -> None:
+        """Stop stepping. Running requests keep their KV, give it up, or are aborted."""
         self._service.wait(self._service.frontend.pause(mode))
 
     def resume(self) -> None:
         self._service.wait(self._service.frontend.resume())
 
+    def update_weights(
+        self,
+        weights: str | os.PathLike[str] | bytes | Mapping[str, Any] | Iterable[tuple[str, Any]],
+        *,
+        version: str | None = None,
+    ) -> None:
+        """Take a checkpoint's weights, or any of the model's tensors under their names there.
+
+        It waits for running requests, unless generation is paused.
+        """
+        named = None if version is None else convert(version, str, "version")
+        self._service.update_weights(weights, named)
+
+    def sleep(self, *memory: Memory) -> None:
+        """Give the device memory of "kv_cache", "weights", or by default both, back."""
+        self._service.wait(self._service.training.sleep(_memory(memory)))
+
+    def wake(self, *memory: Memory) -> None:
+        """Take it again. Requests run once both are back."""
+        self._service.wait(self._service.training.wake(_memory(memory)))
+
     def close(self) -> None:
         """End the model's processes. It also happens when the object or the program ends."""
         self._close()
+
+
+def _memory(names: Sequence[Memory]) -> list[Memory]:
+    return convert(list(names or ALL_MEMORY), list[Memory], "memory")
 
 
 def _results(deltas: list[Delta], asked: arguments.Keywords) -> list[Generation]:

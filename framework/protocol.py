@@ -4,7 +4,7 @@ The frontend checks every value before it is sent, so none of them can fail a st
 """
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -20,7 +20,16 @@ Operation = Literal[
     "place_experts",
     "load_adapter",
     "unload_adapter",
+    "retract",
+    "check_weights",
+    "apply_weights",
+    "join_trainer",
+    "leave_trainer",
+    "sleep",
+    "wake",
+    "capture_graphs",
 ]
+Memory = Literal["kv_cache", "weights"]  # sleep and wake take a JSON list of these
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -80,12 +89,43 @@ class AdapterFolder(Struct, frozen=True):
     path: str
 
 
+class TensorSpec(Struct, frozen=True, array_like=True):
+    name: str
+    dtype: str  # torch's name
+    shape: tuple[int, ...]
+
+
+class WeightUpdate(Struct, frozen=True, kw_only=True):
+    """The argument of check_weights, as JSON. apply_weights writes what was checked last.
+
+    With neither a path nor tensors, the payload holds safetensors bytes.
+    """
+
+    path: str = ""  # a whole checkpoint
+    config_overrides: dict[str, Any] = {}
+    tensors: list[TensorSpec] = []
+    group: str = ""  # the trainer's, which will broadcast `tensors`; without one, only check
+
+
+class TrainerGroup(Struct, frozen=True, kw_only=True):
+    """The argument of join_trainer, as JSON. That of leave_trainer is the name alone."""
+
+    name: str
+    host: str
+    port: int
+    first_rank: int
+    size: int
+    backend: Literal["nccl", "gloo"]
+    seconds: float  # to wait for the trainer, when joining and for each tensor
+
+
 class Control(Struct, frozen=True, tag=True):
     """An operation on the engine itself, answered by a `Reply` with the same id."""
 
     id: int
     operation: Operation
     argument: str = ""  # start_profile: the trace's folder; place_experts: the counts, as JSON
+    payload: bytes = b""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -153,12 +193,22 @@ class Reply(Struct, frozen=True, tag=True):
     id: int
     error: str | None = None
     loads: list[ExpertLoad] = []  # count_experts: a layer appears once for each KV pool
+    tensors: list[str] = []  # check_weights: the model's tensors that the update holds
+    # apply_weights, on the slowest rank.
+    transfer_seconds: float = 0.0
+    apply_seconds: float = 0.0
 
     @classmethod
     def of_all(cls, replies: "list[Reply]") -> "Reply":
         """Several ranks' replies to one `Control`."""
-        error = next((reply.error for reply in replies if reply.error), None)
-        return cls(replies[0].id, error, [load for reply in replies for load in reply.loads])
+        return cls(
+            replies[0].id,
+            next((reply.error for reply in replies if reply.error), None),
+            [load for reply in replies for load in reply.loads],
+            replies[0].tensors,
+            max(reply.transfer_seconds for reply in replies),
+            max(reply.apply_seconds for reply in replies),
+        )
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -201,8 +251,8 @@ class EngineLink(Protocol):
     async def control(self, operation: str, argument: str = "") -> str | None:
         """Run a `Control` operation, and return why it was refused, if it was."""
 
-    async def count_experts(self) -> Reply:
-        """Every replica's expert loads, or why there are none."""
+    async def ask(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
+        """`control`, with the ranks' whole reply. It is sent before the first suspension."""
 
     async def close(self) -> None:
         """End the ranks. Safe at any point, also during `start`."""

@@ -1,5 +1,6 @@
 """The step loop of a lead rank."""
 
+import json
 import time
 from collections import deque
 from typing import Protocol
@@ -149,6 +150,13 @@ class Engine:
             self._scheduler.pool.flush()
         elif command.operation in ("pause", "resume"):
             self._paused = command.operation == "pause"
+        elif command.operation == "retract":
+            self._scheduler.retract()
+        elif command.operation == "apply_weights":
+            self._scheduler.invalidate()
+        elif command.operation == "sleep" and "kv_cache" in json.loads(command.argument):
+            self._scheduler.retract()
+            self._scheduler.invalidate()
         reply = self._operate(command)
         self._report()  # whoever reads the reply already has the figures that go with it
         self._channel.send(reply)

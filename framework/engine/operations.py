@@ -2,9 +2,6 @@
 
 import logging
 
-import msgspec
-
-from framework.planner.plan import ExpertCounts
 from framework.protocol import Control, Reply
 from framework.scheduler.step import Executor
 
@@ -15,10 +12,6 @@ def operate(executor: Executor, command: Control) -> Reply:
     match command.operation:
         case "count_experts":
             return Reply(command.id, loads=executor.count_experts())
-        case "place_experts":  # a failure ends the rank, whose weights are then half moved
-            executor.place_experts(msgspec.json.decode(command.argument, type=ExpertCounts))
-        case "load_adapter" | "unload_adapter":
-            return executor.upkeep(command)
         case "start_profile" | "stop_profile":
             try:
                 if command.operation == "start_profile":
@@ -28,4 +21,8 @@ def operate(executor: Executor, command: Control) -> Reply:
             except Exception as error:  # a profiler's trouble must not end the requests
                 logger.warning("%s was refused: %s", command.operation, error)
                 return Reply(command.id, str(error) or type(error).__name__)
+        case "flush_cache" | "pause" | "resume" | "retract":
+            pass  # the scheduler's alone
+        case _:
+            return executor.upkeep(command)
     return Reply(command.id)

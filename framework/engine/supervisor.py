@@ -32,8 +32,10 @@ from framework.protocol import (
 
 logger = logging.getLogger(__name__)
 
-SLOW_OPERATIONS = ("stop_profile", "place_experts")
+SLOW_OPERATIONS = ("stop_profile", "place_experts", "load_adapter", "capture_graphs")
 SLOW_PATIENCE = 10  # times the watchdog's limit, while ranks run one of those
+# These take as long as a disk or a trainer does. A rank's death is still noticed.
+UNTIMED_OPERATIONS = ("check_weights", "apply_weights", "join_trainer", "sleep", "wake")
 
 
 @dataclass
@@ -105,21 +107,18 @@ class Supervisor:
                     self._send(self._leads[replica], command)
 
     async def control(self, operation: str, argument: str = "") -> str | None:
-        return (await self._ask(operation, argument)).error
-
-    async def count_experts(self) -> Reply:
-        return await self._ask("count_experts", "")
+        return (await self.ask(operation, argument)).error
 
     async def close(self) -> None:
         self._stop(Failed("the engine was closed", 0))
         await self._crew.ended()
 
-    async def _ask(self, operation: str, argument: str) -> Reply:
+    async def ask(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
         """Every lead gets the same operations in the same order, and all must answer."""
         number = next(self._control_ids)
         if not self.healthy:
             return Reply(number, self._stopped or "the engine is still starting")
-        fields = {"id": number, "operation": operation, "argument": argument}
+        fields = {"id": number, "operation": operation, "argument": argument, "payload": payload}
         try:
             command = msgspec.convert(fields, Control)
         except msgspec.ValidationError:
@@ -171,7 +170,8 @@ class Supervisor:
             return
         del self._controls[reply.id]
         reply = Reply.of_all(control.replies)
-        if control.operation == "flush_cache" and self._router and not reply.error:
+        forgets = control.operation in ("flush_cache", "apply_weights", "sleep")
+        if forgets and self._router and not reply.error:
             self._router.forget_prefixes()
         _settle(control.answered, reply)
 
@@ -194,7 +194,10 @@ class Supervisor:
 
     def _silence(self) -> float | None:
         """Of the quietest lead, if that is too long."""
-        slow = any(control.operation in SLOW_OPERATIONS for control in self._controls.values())
+        running = {control.operation for control in self._controls.values()}
+        if not running.isdisjoint(UNTIMED_OPERATIONS):
+            return None
+        slow = not running.isdisjoint(SLOW_OPERATIONS)
         limit = self._plan.scheduler.watchdog_seconds * (SLOW_PATIENCE if slow else 1)
         silence = time.monotonic() - min(self._last_heard.values())
         return silence if silence >= limit else None

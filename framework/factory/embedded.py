@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from framework.config.compose import compose
+from framework.factory.buckets import buckets_of, read_named, specs_of
 from framework.factory.service import Service
 from framework.frontend.call import Call
 from framework.frontend.choice import Delta
@@ -16,6 +18,7 @@ from framework.frontend.errors import Unavailable
 from framework.frontend.frontend import Frontend
 from framework.frontend.progress import progress_bar
 from framework.frontend.request import Job
+from framework.frontend.training import Training
 from framework.logs import configure_logging
 from framework.planner.planning import make_plan
 
@@ -32,16 +35,17 @@ class EmbeddedService:
         self._service: Service | None = None
         self._closing = threading.RLock()
         self._closed = False
+        self._updating = threading.Lock()  # one caller's buckets must not mix with another's
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="partita", daemon=True)
         self._thread.start()
 
-        async def start() -> Frontend:
+        async def start() -> tuple[Frontend, Training]:
             self._service = Service(config, plan, shared=False)
-            return await self._service.start()
+            return await self._service.start(), self._service.training
 
         try:
-            self.frontend = self.wait(start())
+            self.frontend, self.training = self.wait(start())
         except BaseException:
             self.close()
             raise
@@ -75,6 +79,27 @@ class EmbeddedService:
             self.frontend.abort(name)
 
         self.wait(abort())
+
+    def update_weights(self, weights: Any, version: str | None) -> None:
+        with self._updating:
+            if isinstance(weights, str | os.PathLike):
+                self.wait(self.training.from_disk(os.fspath(weights), version))
+            elif isinstance(weights, bytes):
+                self.wait(self.training.from_bytes(weights, version))
+            else:
+                self._update_in_buckets(read_named(weights), version)
+
+    def _update_in_buckets(self, named: dict[str, Any], version: str | None) -> None:
+        training = self.training
+        self.wait(training.check(specs_of(named)))
+        try:
+            self.wait(training.begin())
+            for bucket in buckets_of(named):
+                self.wait(training.from_bytes(bucket, version))
+        except BaseException:
+            self.wait(training.abandon())
+            raise
+        self.wait(training.end())
 
     def close(self) -> None:
         with self._closing:

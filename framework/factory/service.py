@@ -19,6 +19,7 @@ from framework.protocol import EngineLink, Progress, Ready
 if TYPE_CHECKING:
     from framework.frontend.frontend import Frontend
     from framework.frontend.model import ServedModel
+    from framework.frontend.training import Training
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Service:
         self._link = link or Supervisor(plan)
         self._ranks: asyncio.Task[Ready] | None = None
         self._frontend: Frontend | None = None
+        self.training: Training  # once started
         self.failure: asyncio.Future[PartitaError] = asyncio.get_running_loop().create_future()
 
     async def launch(self) -> None:
@@ -46,6 +48,7 @@ class Service:
         assert self._ranks
         # Imported only now, while the ranks load.
         from framework.frontend.frontend import Frontend
+        from framework.frontend.training import Training
 
         config, plan = self._config, self._plan
         model = await asyncio.to_thread(_load_model, config, plan)
@@ -63,6 +66,7 @@ class Service:
             plan.scheduler.max_running,
             max_queued if self._shared else None,
         )
+        self.training = Training(self._frontend, plan, config.model.config_overrides)
         return self._frontend
 
     async def close(self) -> None:
@@ -108,6 +112,7 @@ def _load_model(config: Config, plan: Plan) -> "ServedModel":
         defaults=defaults,
         tokenizer=tokenizer,
         dialect=dialect,
+        adapters=plan.lora.adapters if plan.lora else None,
     )
 
 

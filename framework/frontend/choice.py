@@ -44,6 +44,7 @@ class Choice:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.cached_tokens = 0
+        self.weight_version = ""  # of its latest token
         self.pooled: list[float] = []
         self.experts: list[list[list[int]]] = []
         self.finish: FinishReason | None = None

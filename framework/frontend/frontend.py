@@ -1,5 +1,6 @@
 """Runs admitted calls on the engine, and hands each step's output to their choices."""
 
+import asyncio
 import itertools
 import random
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from framework.config.server import Limits
+from framework.frontend.adapters import Adapters
 from framework.frontend.call import Call
 from framework.frontend.choice import Choice
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
@@ -16,10 +18,11 @@ from framework.frontend.metrics import Metrics
 from framework.frontend.model import ServedModel
 from framework.frontend.pacer import Pacer
 from framework.frontend.request import Job
-from framework.protocol import Abort, EngineLink, ExpertLoad, Progress, Ready
+from framework.protocol import Abort, EngineLink, ExpertLoad, Output, Progress, Ready, Reply, Submit
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps sample 1 of seed 0 apart from sample 0 of seed 1
 _GRAMMAR_FAULT = "grammar: "  # how the engine starts the message of a grammar's failure
+_POLL_SECONDS = 0.005
 
 
 class Frontend:
@@ -37,7 +40,12 @@ class Frontend:
         self.model, self.ready, self.limits = model, ready, limits
         self.gate = Gate(model, ready.max_len, limits, ready.replicas)
         self.metrics = Metrics()
+        self.adapters = Adapters(self)
         self.paused = False
+        self.weight_version = "default"  # what SGLang calls the weights that it started with
+        self.refusal: str | None = None  # why no call is taken for now
+        self._held: dict[int, Submit] | None = None  # not sent, while the weights are worked on
+        self._halted = False  # for that work, whether or not a caller has paused
         self._link = link
         self._max_running, self._max_queued = max_running * ready.replicas, max_queued
         self._open: dict[int, Choice] = {}
@@ -56,6 +64,9 @@ class Frontend:
         self._check_room()
         admitted = await self.gate.admit(jobs)
         self._check_room()  # admission may have waited for a thread
+        for each in admitted:  # only now, since an adapter may have been unloaded meanwhile
+            if adapter := self.adapters.id_for(each.job.params):
+                each.submit = structs.replace(each.submit, adapter=adapter)
         call = Call(name, admitted, self.model.tokenizer, arrived)
         choices = iter(call.choices)
         for each in admitted:
@@ -85,27 +96,69 @@ class Frontend:
         call.running, call.error = 0, call.error or error
         call.wake()
 
+    def fail_all(self, error: CallError) -> None:
+        for call in {choice.call for choice in self._open.values()}:
+            self.fail(call, CallError(str(error), error.status))
+
+    def uses(self, adapter: int) -> bool:
+        return any(choice.admitted.submit.adapter == adapter for choice in self._open.values())
+
     async def pause(self, mode: str) -> None:
-        if mode not in ("abort", "in_place"):
-            raise RequestError("mode", f"must be abort or in_place, not {shown(mode)}")
+        if mode not in ("abort", "retract", "in_place"):
+            raise RequestError("mode", f"must be abort, retract or in_place, not {shown(mode)}")
         if mode == "abort":
             self.abort(None)
-        await self.control("pause")
         self.paused = True
+        await self.control("pause")
+        if mode == "retract":
+            await self.control("retract")
 
     async def resume(self) -> None:
-        await self.control("resume")
         self.paused = False
+        if not self._halted:
+            await self.control("resume")
+
+    async def halt(self) -> int:
+        """Hold new sequences back, wait for the others unless paused, and stop the steps.
+
+        Returns how many are left unfinished in the engine.
+        """
+        held = self._held = self._held or {}
+        while not (self.paused or self._halted) and len(self._open) > len(held):
+            await asyncio.sleep(_POLL_SECONDS)
+        if not self._halted:
+            self._halted = True
+            await self.control("pause")
+        return len(self._open) - len(held)
+
+    async def proceed(self) -> None:
+        """Undo `halt`."""
+        held, self._held, self._halted = self._held or {}, None, False
+        for submit in held.values():
+            self._link.send(submit)
+        if not self.paused and self.healthy:
+            await self.control("resume")
+
+    def set_weight_version(self, version: str) -> None:
+        self.weight_version = version
+        for choice in self._open.values():
+            choice.weight_version = version
 
     async def control(self, operation: str, argument: str = "") -> None:
+        if operation == "place_experts" and self.refusal:
+            raise CallError(self.refusal, 400)
         if refusal := await self._link.control(operation, argument):
             raise CallError(refusal, 400 if self._link.healthy else 503)
 
-    async def count_experts(self) -> list[ExpertLoad]:
-        """One entry for each MoE layer, summed over the replicas."""
-        reply = await self._link.count_experts()
+    async def ask(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
+        reply = await self._link.ask(operation, argument, payload)
         if reply.error:
             raise CallError(reply.error, 400 if self._link.healthy else 503)
+        return reply
+
+    async def count_experts(self) -> list[ExpertLoad]:
+        """One entry for each MoE layer, summed over the replicas."""
+        reply = await self.ask("count_experts")
         layers: dict[int, ExpertLoad] = {}
         for load in reply.loads:
             if earlier := layers.get(load.layer):
@@ -117,8 +170,7 @@ class Frontend:
     def close(self, error: CallError) -> None:
         """Fail the open calls, and refuse all later ones."""
         self._closed = self._closed or error
-        for call in {choice.call for choice in self._open.values()}:
-            self.fail(call, CallError(str(error), error.status))
+        self.fail_all(error)
         self.gate.close()
 
     def on_progress(self, progress: Progress) -> None:
@@ -152,9 +204,13 @@ class Frontend:
 
     def _start(self, choice: Choice, seed: int) -> None:
         submit = choice.admitted.submit
-        choice.id = next(self._ids)
+        choice.id, choice.weight_version = next(self._ids), self.weight_version
         sampling = structs.replace(submit.sampling, seed=seed)
-        self._link.send(structs.replace(submit, id=choice.id, sampling=sampling))
+        submit = structs.replace(submit, id=choice.id, sampling=sampling)
+        if self._held is None:
+            self._link.send(submit)
+        else:
+            self._held[choice.id] = submit
         self._open[choice.id] = choice
         self.metrics.prompt_tokens += len(submit.prompt)
 
@@ -172,10 +228,15 @@ class Frontend:
     def _abort(self, choices: Iterable[Choice]) -> None:
         if ids := [choice.id for choice in choices]:
             self._link.send(Abort(ids))
+        held = self._held or {}  # the engine has not heard of these
+        if ends := [Output(each, [], "abort") for each in ids if held.pop(each, None)]:
+            self.on_progress(Progress(ends, self.metrics.stats))
 
     def _check_room(self) -> None:
         if self._closed:
             raise Unavailable(str(self._closed))
+        if self.refusal:
+            raise Unavailable(self.refusal)
         if self._max_queued is None:
             return
         # The engine's count lags behind a burst; what exceeds the batch must be waiting too.

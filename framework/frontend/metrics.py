@@ -38,6 +38,8 @@ class Metrics:
             ("kv_pages_cached", "KV pages held by the prefix cache alone", stats.cached_pages),
             ("kv_pages", "KV pages in the pool", stats.total_pages),
             ("kv_usage_ratio", "The share of KV pages in use by requests", self._kv_usage),
+            ("host_pages_cached", "KV pages in the host tier", stats.host_cached_pages),
+            ("host_pages", "KV pages that the host tier has room for", stats.host_total_pages),
         ):
             yield GaugeMetricFamily(f"partita_{name}", meaning, value)
         for name, meaning, value in (
@@ -46,6 +48,9 @@ class Metrics:
             ("cached_prompt_tokens", "Prompt tokens found cached", stats.cached_prompt_tokens),
             ("generated_tokens", "Tokens generated", self.generated_tokens),
             ("preemptions", "Sequences set back for lack of KV pages", stats.preemptions),
+            ("host_loaded_tokens", "Tokens loaded from the host tier", stats.host_loaded_tokens),
+            ("drafted_tokens", "Draft tokens verified", stats.drafted_tokens),
+            ("accepted_tokens", "Draft tokens accepted", stats.accepted_tokens),
             ("steps", "Engine steps", stats.steps),
         ):
             yield CounterMetricFamily(f"partita_{name}", meaning, value)
@@ -67,13 +72,20 @@ class Metrics:
             return None
         computed = new.computed_prompt_tokens - old.computed_prompt_tokens
         cached = new.cached_prompt_tokens - old.cached_prompt_tokens
-        return (
+        line = (
             f"running {new.running}, queued {new.queued}, "
             f"prompt {computed / (now - then):.0f} tok/s, "
             f"output {(self.generated_tokens - generated) / (now - then):.0f} tok/s, "
             f"KV {self._kv_usage:.0%}, cache hits {cached / max(cached + computed, 1):.0%}, "
             f"preemptions {new.preemptions - old.preemptions}"
         )
+        if new.host_total_pages:
+            loaded = new.host_loaded_tokens - old.host_loaded_tokens
+            full = new.host_cached_pages / new.host_total_pages
+            line += f", host KV {full:.0%}, loaded back {loaded} tok"
+        if drafted := new.drafted_tokens - old.drafted_tokens:
+            line += f", drafts accepted {(new.accepted_tokens - old.accepted_tokens) / drafted:.0%}"
+        return line
 
     @property
     def _kv_usage(self) -> float:

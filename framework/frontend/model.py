@@ -21,6 +21,7 @@ class ServedModel:
     defaults: Defaults
     tokenizer: Tokenizer | None
     dialect: Dialect | None  # None without a chat template
+    adapters: dict[str, str] | None = None  # folders by name, at start-up; None: LoRA is off
 
     @property
     def eos_ids(self) -> tuple[int, ...]:

@@ -1,19 +1,19 @@
 """Embeddings: the job that asks for one, and the vector that it gives."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from framework.frontend.choice import Delta
+from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, Unavailable
 from framework.frontend.request import Job, Params, Prompt
 
 Pooling = Literal["last", "mean"]
 
 
-def pooling_jobs(
-    prompts: list[Prompt], pooling: Pooling, salt: str, priority: int, replica: int | None = None
-) -> list[Job]:
-    params = Params(max_tokens=0, cache_salt=salt, priority=priority, data_parallel_rank=replica)
+def pooling_jobs(prompts: list[Prompt], pooling: Pooling, **fields: Any) -> list[Job]:
+    """`fields` are those of `Params` that say where and when a prompt runs."""
+    params = convert(fields | {"max_tokens": 0}, Params)
     return [Job(prompt=prompt, params=params, pooling=pooling) for prompt in prompts]
 
 

@@ -35,6 +35,8 @@ class Params(Struct, kw_only=True, forbid_unknown_fields=True):
     cache_salt: str = ""
     priority: int = 0
     data_parallel_rank: int | None = None  # the replica that must run it
+    model: str | None = None  # the served name, or an adapter's
+    lora_path: str | None = None  # an adapter's name, as SGLang's clients give it
 
 
 class Embedded(Struct):

@@ -28,6 +28,7 @@ class Generation:
     finish_reason: Literal["stop", "length", "tool_calls", "abort"]
     prompt_token_ids: list[int]
     cached_tokens: int
+    weight_version: str
     reasoning: str
     tool_calls: list[ToolCall]
     logprobs: list[Logprob] | None
@@ -44,6 +45,7 @@ def generation(delta: Delta, with_logprobs: bool, with_prompt_logprobs: bool) ->
         finish_reason=delta.finish,
         prompt_token_ids=list(choice.prompt),
         cached_tokens=choice.cached_tokens,
+        weight_version=choice.weight_version,
         reasoning=delta.reasoning,
         tool_calls=[
             ToolCall(id=call.id or "", name=call.name or "", arguments=call.arguments)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from framework.architecture import Projection
+from framework.architecture.names import tensor_names
 from framework.layers.context import Context
 from framework.weights.source import Source
 from kernels.lora.interface import Factors, Segments
@@ -21,6 +22,7 @@ class Linear:
         place = (context.dtype, context.device)
         self.weight = self._format.allocate((), self.rows, len(self._columns), *place)
         self.encoding = self.weight.encoding
+        self._calibrations: dict[int, tuple[float | None, float]] = {}  # by a part's first row
         self.bias: Tensor | None = None
         # The ranks' outputs are summed after a split of the inputs, so only one adds the bias.
         if any(p.bias and (p.split != "inputs" or shard.rank == 0) for p in projections):
@@ -36,10 +38,17 @@ class Linear:
         return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
     def load(self, source: Source) -> None:
+        if not any(source.has(name) for part in self._projections for name in tensor_names(part)):
+            return
         row = 0
         for projection, rows in zip(self._projections, self.rows, strict=True):
-            self._format.write(self.weight, row, source.matrix(projection, rows, self._columns))
-            if projection.bias and self.bias is not None:
+            stored = source.matrix(projection, rows, self._columns)
+            if stored.rows:
+                self._calibrations[row] = stored.input_scale, stored.input_zero_point
+            elif kept := self._calibrations.get(row):  # it still widens the parts' shared range
+                stored = stored._replace(input_scale=kept[0], input_zero_point=kept[1])
+            self._format.write(self.weight, row, stored)
+            if projection.bias and self.bias is not None and source.has(f"{projection.name}.bias"):
                 bias = source.vector(f"{projection.name}.bias", projection.outputs)
                 self.bias[row : row + len(rows)].copy_(bias[rows.start : rows.stop])
             row += len(rows)

@@ -57,7 +57,7 @@ class Router:
 
     def load(self, source: Source) -> None:
         self._linear.load(source)
-        if self._correction and self._bias is not None:
+        if self._correction and self._bias is not None and source.has(self._correction.name):
             self._bias.copy_(source.vector(self._correction.name, self._correction.size))
 
     def __call__(self, x: Tensor, live: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:

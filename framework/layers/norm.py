@@ -21,7 +21,8 @@ class NormLayer:
         return self.weight.nbytes
 
     def load(self, source: Source) -> None:
-        self.weight.copy_(source.vector(f"{self.spec.name}.weight", self.spec.size))
+        if source.has(name := f"{self.spec.name}.weight"):
+            self.weight.copy_(source.vector(name, self.spec.size))
 
     def __call__(self, terms: Tensor, residual: Tensor | None = None, **how: Any) -> Activations:
         spec = self.spec

@@ -10,7 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from framework.frontend.errors import CallError, shown
-from framework.server import control, experts, info, tokens
+from framework.server import adapters, control, experts, info, tokens, training
 from framework.server.connection import Connection
 from framework.server.delivery import deliver
 from framework.server.openai.chat import ChatCompletions
@@ -72,6 +72,17 @@ ROUTES: list[tuple[str, tuple[str, ...], Access, Handler]] = [
     ("/stop_profile", (*POST, "GET"), "admin", control.stop_profile),
     ("/expert_counts", GET, "admin", experts.counts),
     ("/rebalance_experts", POST, "admin", experts.rebalance),
+    ("/load_lora_adapter", POST, "admin", adapters.load),
+    ("/unload_lora_adapter", POST, "admin", adapters.unload),
+    ("/begin_weight_update", POST, "admin", training.begin),
+    ("/end_weight_update", POST, "admin", training.end),
+    ("/update_weights_from_disk", POST, "admin", training.from_disk),
+    ("/update_weights_from_tensor", POST, "admin", training.from_tensor),
+    ("/update_weights_from_distributed", POST, "admin", training.from_distributed),
+    ("/init_weights_update_group", POST, "admin", training.join),
+    ("/destroy_weights_update_group", POST, "admin", training.leave),
+    ("/release_memory_occupation", POST, "admin", training.sleep),
+    ("/resume_memory_occupation", POST, "admin", training.wake),
 ]
 
 

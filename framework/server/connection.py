@@ -36,9 +36,9 @@ class Connection:
         self.streaming = False
         self._receive, self._limits = receive, limits
 
-    async def json(self) -> Any:
+    async def json(self, own_limit: int | None = None) -> Any:
         """The body, in which an empty one counts as `{}`."""
-        limit, chunks, size = self._limits.body_bytes, [], 0
+        limit, chunks, size = own_limit or self._limits.body_bytes, [], 0
         declared = int(self.headers.get(b"content-length", 0))
         while max(size, declared) <= limit:
             message = await self._receive()
@@ -51,7 +51,8 @@ class Connection:
                 if size <= _INLINE_BYTES:
                     return decode_json(data, depth)
                 return await asyncio.to_thread(decode_json, data, depth)
-        raise RequestError("body", f"is larger than {limit} bytes (server.limits.body_bytes)", 413)
+        key = "" if own_limit else " (server.limits.body_bytes)"
+        raise RequestError("body", f"is larger than {limit} bytes{key}", 413)
 
     async def closed(self) -> None:
         """Wait until the client has gone or the reply is complete."""

@@ -8,8 +8,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from framework.frontend.errors import Unavailable
 from framework.frontend.request import Job, Params
 from framework.server.connection import Connection
-from framework.server.openai.common import check_model
-from framework.server.sglang.generate import WEIGHT_VERSION
 from framework.server.state import State
 
 _FIRST_IN_QUEUE = -(2**31)
@@ -20,7 +18,8 @@ async def live(state: State, connection: Connection) -> None:
 
 
 async def health(state: State, connection: Connection) -> None:
-    state.accepting()
+    if refusal := state.accepting().refusal:
+        raise Unavailable(refusal)
     await connection.reply_text()
 
 
@@ -42,22 +41,23 @@ async def metrics(state: State, connection: Connection) -> None:
 
 
 async def models(state: State, connection: Connection) -> None:
-    await connection.reply({"object": "list", "data": [_model_card(state)]})
+    cards = [_model_card(state, adapter) for adapter in (None, *state.frontend.adapters.folders)]
+    await connection.reply({"object": "list", "data": cards})
 
 
 async def model(state: State, connection: Connection) -> None:
-    check_model(connection.scope["path_params"]["name"], state.frontend.model)
-    await connection.reply(_model_card(state))
+    adapter = state.frontend.adapters.choose(connection.scope["path_params"]["name"])
+    await connection.reply(_model_card(state, adapter))
 
 
 async def model_info(state: State, connection: Connection) -> None:
     checkpoint = state.plan.checkpoint
     await connection.reply(
         {
-            "model_path": checkpoint.path,
+            "model_path": state.training.model_path,
             "tokenizer_path": checkpoint.path if state.frontend.model.tokenizer else None,
             "is_generation": True,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": state.frontend.weight_version,
             "model_type": checkpoint.config.get("model_type"),
             "architectures": checkpoint.config.get("architectures"),
         }
@@ -69,7 +69,7 @@ async def server_info(state: State, connection: Connection) -> None:
     plan, frontend = state.plan, state.frontend
     await connection.reply(
         {
-            "model_path": plan.checkpoint.path,
+            "model_path": state.training.model_path,
             "served_model_name": plan.served_name,
             "tp_size": plan.tp,
             "pp_size": plan.parallel.pp,
@@ -78,6 +78,7 @@ async def server_info(state: State, connection: Connection) -> None:
             "max_total_num_tokens": frontend.ready.pool_tokens,
             "max_running_requests": plan.scheduler.max_running,
             "paused": frontend.paused,
+            "asleep": sorted(state.training.asleep),
             "stats": msgspec.structs.asdict(frontend.metrics.stats),
             "limits": frontend.limits,
             "plan": plan,
@@ -85,9 +86,9 @@ async def server_info(state: State, connection: Connection) -> None:
     )
 
 
-def _model_card(state: State) -> dict[str, Any]:
-    return {
-        "id": state.plan.served_name,
+def _model_card(state: State, adapter: str | None) -> dict[str, Any]:
+    return ({"parent": state.plan.served_name} if adapter else {}) | {
+        "id": adapter or state.plan.served_name,
         "object": "model",
         "created": state.started,
         "owned_by": "partita",

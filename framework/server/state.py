@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from framework.config.schema import Config
 from framework.frontend.errors import Unavailable
 from framework.frontend.frontend import Frontend
+from framework.frontend.training import Training
 from framework.planner.plan import Plan
 from framework.server.guard import Guard
 
@@ -16,6 +17,7 @@ class State:
     plan: Plan
     guard: Guard
     loaded: Frontend | None = None
+    loaded_training: Training | None = None
     draining: bool = False
     open_calls: int = 0  # on the routes that run the model, from arrival to the last byte
     started: int = field(default_factory=lambda: int(time.time()))
@@ -25,6 +27,12 @@ class State:
         if self.loaded is None:
             raise Unavailable("the model is still loading")
         return self.loaded
+
+    @property
+    def training(self) -> Training:
+        if self.loaded_training is None:
+            raise Unavailable("the model is still loading")
+        return self.loaded_training
 
     def accepting(self) -> Frontend:
         """The frontend, if it takes new work."""

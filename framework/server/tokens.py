@@ -11,7 +11,7 @@ from framework.frontend.request import Job, Params, Prompt
 from framework.frontend.sampling import check_token_ids
 from framework.server.connection import Connection
 from framework.server.openai.chat import split_chat
-from framework.server.openai.common import check_model, read_prompts
+from framework.server.openai.common import read_prompts
 from framework.server.state import State
 
 # Callers count tokens to learn that a text is too long, so the context is no bound here.
@@ -36,7 +36,7 @@ async def tokenize(state: State, connection: Connection) -> None:
     if isinstance(body, dict) and body.get("messages") is not None:
         chat, body = split_chat(body)
     asked = convert(body, TokenizeBody)
-    check_model(asked.model, frontend.model)
+    frontend.adapters.choose(asked.model)
     if (chat is None) == (asked.prompt is None):
         raise RequestError("prompt", "give exactly one of prompt and messages")
     prompts: list[Prompt] = [chat] if chat else read_prompts(asked.prompt, "prompt", frontend)
@@ -59,7 +59,7 @@ async def tokenize(state: State, connection: Connection) -> None:
 
 async def detokenize(state: State, connection: Connection) -> None:
     model, asked = state.frontend.model, convert(await connection.json(), DetokenizeBody)
-    check_model(asked.model, model)
+    state.frontend.adapters.choose(asked.model)
     tokenizer = model.tokenizer_for("tokens")
     several = bool(asked.tokens) and isinstance(asked.tokens[0], list)
 

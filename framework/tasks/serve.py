@@ -86,7 +86,7 @@ async def _run(service: Service, state: "State", url: str) -> None:
     began = time.monotonic()
     frontend = await service.start()
     gc.freeze()  # later collections skip the many objects that start-up made
-    state.loaded = frontend
+    state.loaded, state.loaded_training = frontend, service.training
     ready = frontend.ready
     logger.info(
         "Ready at %s after %.1f s: context %d tokens, KV pool %d tokens",

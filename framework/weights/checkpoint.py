@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from framework.architecture import Architecture, Draft, Moe, Norm, Projection
+from framework.architecture.names import tensor_names
 from framework.checkpoint import stored_tensors
 from framework.errors import CheckpointError, ConfigError
 from framework.weights.source import Stored
@@ -60,13 +61,16 @@ def _cut(whole: Tensor, rows: range, columns: range) -> Tensor:
 
 
 class CheckpointSource:
+    """A `partial` one holds any of the model's tensors, each with its scales."""
+
     def __init__(
         self,
         architecture: Architecture | Draft,
-        tensors: Iterator[tuple[str, Tensor, str]],
+        tensors: Iterable[tuple[str, Tensor, str]],
         block_scales: bool,
+        partial: bool = False,
     ) -> None:
-        self._block_scales = block_scales
+        self._block_scales, self._partial = block_scales, partial
         self._entries: dict[str, _Entry] = {}
         for stored_name, tensor, origin in tensors:
             name = stored_name
@@ -77,8 +81,13 @@ class CheckpointSource:
             self._unstack(mixture)
         self._check(architecture)
 
+    def has(self, name: str) -> bool:
+        return name in self._entries or f"{name}_packed" in self._entries
+
     def matrix(self, projection: Projection, rows: range, columns: range) -> Stored:
         name = projection.name
+        if not self.has(f"{name}.weight"):
+            return Stored(torch.empty(0, len(columns)), range(0), columns, name=name)
         whole = self._entries[self._spelt(name, CODES)].tensor
         if whole.dtype in FLOAT_TYPES:
             return Stored(_cut(whole, rows, columns), rows, columns, name=name)
@@ -153,7 +162,8 @@ class CheckpointSource:
         names = [f"{mixture.name}.{name}" for name in mixture.stacked_names]
         if not any(name in self._entries for name in names):
             first = f"{mixture.expert(0).down.name}.weight"
-            if not any(name.startswith(f"{mixture.name}.experts.") for name in self._entries):
+            prefix = f"{mixture.name}.experts."
+            if not (self._partial or any(name.startswith(prefix) for name in self._entries)):
                 raise CheckpointError(
                     f"the checkpoint lacks {first}, or {names[1]} for all experts"
                 )
@@ -163,6 +173,8 @@ class CheckpointSource:
         parts: list[list[tuple[Projection, ...]]]
         parts = [[expert.gate_up for expert in experts], [(expert.down,) for expert in experts]]
         for name, shape, projections in zip(names, shapes, parts, strict=True):
+            if self._partial and name not in self._entries:
+                continue
             stacks = {"weight": self._expect(name, (len(experts), *shape), MATRIX_TYPES)}
             if self._entries[name].tensor.dtype not in FLOAT_TYPES:
                 by_row = (len(experts), shape[0], 1)
@@ -176,6 +188,8 @@ class CheckpointSource:
     def _check(self, architecture: Architecture | Draft) -> None:
         expected: set[str] = set()
         for weight in architecture.weights():
+            if self._partial and not any(map(self.has, tensor_names(weight))):
+                continue
             if isinstance(weight, Projection):
                 expected.update(self._check_projection(weight))
             elif isinstance(weight, Norm):
@@ -186,6 +200,10 @@ class CheckpointSource:
         tied = (r"lm_head\.weight.*",) if architecture.tied_head else ()
         harmless = re.compile("|".join((*HARMLESS, *architecture.unused, *tied)))
         extra = sorted(n for n in self._entries.keys() - expected if not harmless.fullmatch(n))
+        for name, (_, label) in self._entries.items() if self._partial else ():
+            module, _, suffix = name.rpartition(".")
+            if suffix in (*SCALES, *GAINS, *INPUT_SCALES) and not self.has(f"{module}.weight"):
+                raise CheckpointError(f"{label} must come in one call with {module}.weight")
         if extra:
             others = f", and {len(extra) - 1} more," if len(extra) > 1 else ""
             raise CheckpointError(
@@ -195,8 +213,10 @@ class CheckpointSource:
 
     def _check_projection(self, projection: Projection) -> Iterator[str]:
         module, outputs, inputs = projection.name, projection.outputs, projection.inputs
-        if projection.bias:
+        if projection.bias and (self.has(f"{module}.bias") or not self._partial):
             yield self._expect(f"{module}.bias", (outputs,))
+        if self._partial and not self.has(f"{module}.weight"):
+            return
         name = self._spelt(module, CODES)
         dtype = self._entry(name).tensor.dtype
         if dtype == torch.uint8:
@@ -224,7 +244,8 @@ class CheckpointSource:
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
-            raise CheckpointError(f"the checkpoint lacks the tensor {name}")
+            whole = "update" if self._partial else "checkpoint"
+            raise CheckpointError(f"the {whole} lacks the tensor {name}")
         return self._entries[name]
 
     def _expect(

@@ -15,6 +15,9 @@ class RandomSource:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device = seed, device
 
+    def has(self, name: str) -> bool:
+        return True
+
     def matrix(self, projection: Projection, rows: range, columns: range) -> Stored:
         spread = projection.inputs**-0.5 * (BRANCH_GAIN if projection.split == "inputs" else 1)
         if projection.name.endswith("embed_tokens"):

@@ -90,6 +90,10 @@ class Stored(NamedTuple):
 
 
 class Source(Protocol):
-    def matrix(self, projection: Projection, rows: range, columns: range) -> Stored: ...
+    def has(self, name: str) -> bool:
+        """False for the tensors that an update leaves as they are."""
+
+    def matrix(self, projection: Projection, rows: range, columns: range) -> Stored:
+        """It has no rows if the source lacks the matrix."""
 
     def vector(self, name: str, size: int) -> Tensor: ...

@@ -18,6 +18,7 @@ EOS_ID, VOCABULARY = 1, 352
 
 class ScriptedEngine:
     healthy = True
+    refusal = None  # of every operation
 
     def __init__(
         self, folder, template=None, tool_parser="auto", markers=(), special=True, **limits
@@ -36,6 +37,7 @@ class ScriptedEngine:
             defaults=Defaults(),
             tokenizer=self.tokenizer,
             dialect=dialect,
+            adapters={},
         )
         self.commands = []
         ready = Ready(pool_tokens=4096, max_len=4096, weight_bytes=0)
@@ -43,6 +45,10 @@ class ScriptedEngine:
 
     def send(self, command):
         self.commands.append(command)
+
+    async def control(self, operation, argument=""):
+        self.commands.append((operation, argument))
+        return self.refusal
 
     @property
     def last(self):

@@ -131,3 +131,26 @@ def test_without_an_admin_key_control_needs_a_loopback_bind():
         Guard(ServerConfig(api_key="k"), loopback=False).check_admin(
             {b"authorization": b"Bearer k"}
         )
+
+
+@on_a_loop
+async def test_the_ranks_drop_an_adapter_when_no_request_can_need_it(tmp_path):
+    engine = ScriptedEngine(tmp_path)
+    adapters, engine.refusal = engine.frontend.adapters, "one rank cannot read it"
+    with pytest.raises(CallError, match="one rank"):
+        await adapters.load("a", str(tmp_path))
+    assert engine.commands[-1] == ("unload_adapter", "1") and not adapters.folders
+
+    engine.refusal = None
+    await adapters.load("a", str(tmp_path))
+    await submit(engine, lora_path="a")
+    late = asyncio.ensure_future(submit(engine, "Hi" * 1000, lora_path="a"))
+    await asyncio.sleep(0)  # its prompt is being encoded in a thread
+    adapters.unload("a")
+    with pytest.raises(RequestError, match="not a loaded adapter"):
+        await late
+    await asyncio.sleep(0.1)
+    assert engine.commands[-1] is engine.last and engine.last.adapter == 2
+    engine.step("a", "length")
+    while engine.commands[-1] != ("unload_adapter", "2"):
+        await asyncio.sleep(0.01)

@@ -33,6 +33,10 @@ def test_control_routes_need_the_admin_key(guarded):
         "continue_generation",
         "start_profile",
         "stop_profile",
+        *("load_lora_adapter", "unload_lora_adapter", "begin_weight_update", "end_weight_update"),
+        *(f"update_weights_from_{kind}" for kind in ("disk", "tensor", "distributed")),
+        *("init_weights_update_group", "destroy_weights_update_group"),
+        *("release_memory_occupation", "resume_memory_occupation"),
     ):
         assert guarded.post(f"/{route}").status == 403
     assert guarded.post("/abort_request", {"abort_all": True}).status == 403

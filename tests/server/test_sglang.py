@@ -138,7 +138,7 @@ def test_pause_and_continue(tiny, mode, ending):
         tiny.ok("/continue_generation")
     assert running.finish().events[-1]["meta_info"]["finish_reason"]["type"] == ending
     assert len(waiting.finish().json["output_ids"]) == 6
-    assert_refused(tiny.post("/pause_generation", {"mode": "retract"}), "mode")
+    assert_refused(tiny.post("/pause_generation", {"mode": "later"}), "mode")
 
 
 def test_profile(tiny, tmp_path):

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -119,9 +119,14 @@ class Server:
     def ready(self):
         self.wait_for_log("Ready at")
         self.model = self.get("/v1/models").json["data"][0]["id"]
-        url = f"http://127.0.0.1:{self.port}/v1"
-        self.client = openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=0)
         return self
+
+    @cached_property
+    def client(self):
+        import openai  # a GPU machine may lack it
+
+        url = f"http://127.0.0.1:{self.port}/v1"
+        return openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=0)
 
     def send(self, path, body=None, *, method="POST", headers=(), key=..., port=None):
         key = self.key if key is ... else key

@@ -46,8 +46,9 @@ class Answerer:
         return record | {"input_hash": line.digest}
 
     def exchange(self, body: dict[str, Any], name: str, url: str | None = None) -> Exchange:
-        """A file may have been written for another model, so its `model` is not read."""
-        body = {key: value for key, value in body.items() if value is not None and key != "model"}
+        """A file may have been written for another model, so `model` only picks an adapter."""
+        body = body | {"model": self._frontend.adapters.named_by(body.get("model"))}
+        body = {key: value for key, value in body.items() if value is not None}
         if body.get("stream"):
             raise RequestError("stream", "cannot be used in a file")
         if url == "/v1/embeddings":

@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from framework.frontend.call import Call
 from framework.frontend.decoding import convert
-from framework.frontend.errors import RequestError, shown
+from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.model import ServedModel
 from framework.frontend.request import Params, Prompt
 from framework.protocol import LogprobsMode
 from framework.server.wire import Exchange
@@ -37,7 +36,6 @@ class ResponseFormat(Struct):
 
 
 class GenerationBody(Params, kw_only=True):
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -51,7 +49,8 @@ class OpenAIGeneration(Exchange):
     """A completion or a chat."""
 
     def read_common(self, body: GenerationBody, id_prefix: str) -> None:
-        check_model(body.model, self.model)
+        adapter = self.frontend.adapters.choose(body.model, body.lora_path)
+        self._name = adapter or self.model.name
         self.request_id = body.rid or self.request_id
         self.stream = body.stream
         self.show_ids = body.return_token_ids or self.model.tokenizer is None
@@ -70,14 +69,22 @@ class OpenAIGeneration(Exchange):
             names["json_schema"] = "response_format"
         self.field_names = names
 
+    async def submit(self) -> Call:
+        self._call = await super().submit()
+        return self._call
+
     def envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {
+        envelope: dict[str, Any] = {
             "id": self._id,
             "object": kind,
             "created": self._created,
-            "model": self.model.name,
+            "model": self._name,
             "choices": choices,
         }
+        if choices and choices[0]["finish_reason"]:  # a stream says it once for each choice
+            version = self._call.choices[choices[0]["index"]].weight_version
+            envelope["metadata"] = {"weight_version": version}
+        return envelope
 
     def chunk(self, kind: str, call: Call, choice: dict[str, Any]) -> dict[str, Any]:
         chunk = self.envelope(kind, [choice])
@@ -110,11 +117,6 @@ def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
     except RequestError as error:
         raise error.renamed({"prompt": field}) from None
     return list(convert(value, list[str | list[int]], field))
-
-
-def check_model(name: str | None, model: ServedModel) -> None:
-    if name and name not in (model.name, "default"):  # what SGLang's clients ask for
-        raise RequestError("model", f"{shown(name)} is not served here; use {model.name!r}", 404)
 
 
 def usage(call: Call) -> dict[str, Any]:

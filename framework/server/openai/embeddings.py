@@ -11,13 +11,14 @@ from framework.frontend.choice import Delta
 from framework.frontend.frontend import Frontend
 from framework.frontend.pooling import Pooling, embedding, pooling_jobs
 from framework.frontend.sampling import check_range
-from framework.server.openai.common import check_model, read_body, read_prompts
+from framework.server.openai.common import read_body, read_prompts
 from framework.server.wire import Exchange
 
 
 class EmbeddingBody(Struct, kw_only=True, forbid_unknown_fields=True):
     input: Any
     model: str | None = None
+    lora_path: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     pooling: Pooling = "last"
@@ -34,12 +35,18 @@ class Embeddings(Exchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         asked: EmbeddingBody = read_body(body, EmbeddingBody)
         super().__init__(frontend, body, asked.rid or request_id)
-        check_model(asked.model, self.model)
+        adapter = frontend.adapters.choose(asked.model, asked.lora_path)
+        self._name = adapter or self.model.name
         if asked.dimensions is not None:
             check_range("dimensions", asked.dimensions, 1, self.model.hidden)
         prompts = read_prompts(asked.input, "input", frontend)
         self.jobs = pooling_jobs(
-            prompts, asked.pooling, asked.cache_salt, asked.priority, asked.data_parallel_rank
+            prompts,
+            asked.pooling,
+            cache_salt=asked.cache_salt,
+            priority=asked.priority,
+            data_parallel_rank=asked.data_parallel_rank,
+            lora_path=adapter,
         )
         self._asked = asked
 
@@ -47,7 +54,7 @@ class Embeddings(Exchange):
         tokens = sum(len(choice.prompt) for choice in call.choices)
         return {
             "object": "list",
-            "model": self.model.name,
+            "model": self._name,
             "data": [
                 {"object": "embedding", "index": index, "embedding": self._vector(delta)}
                 for index, delta in enumerate(deltas)

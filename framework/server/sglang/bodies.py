@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.request import Embedded, Params, Prompt
+from framework.frontend.request import Embedded, Job, Params, Prompt
 
 SAMPLING_NAMES = {
     "max_tokens": "max_new_tokens",
@@ -20,11 +20,12 @@ _OUR_NAMES = {theirs: ours for ours, theirs in SAMPLING_NAMES.items()}
 _HARMLESS_SAMPLING = ("spaces_between_special_tokens", "stream_interval")
 # SGLang ignores unknown fields at the top level. Ignoring these would give a wrong reply.
 _UNSUPPORTED = (
-    *("lora_path", "return_hidden_states", "custom_logit_processor", "session_params"),
+    *("return_hidden_states", "custom_logit_processor", "session_params"),
     *("image_data", "video_data", "audio_data"),
 )
 _TOP_LEVEL = {"cache_salt", "priority", "data_parallel_rank"}
-_MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - _TOP_LEVEL
+_ADAPTER_FIELDS = {"model", "lora_path"}
+_MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - _TOP_LEVEL - _ADAPTER_FIELDS
 
 
 class Inputs(Struct, kw_only=True):
@@ -36,6 +37,8 @@ class Inputs(Struct, kw_only=True):
     extra_key: str = ""  # SGLang's other way to keep caches apart
     priority: int = 0
     data_parallel_rank: int | None = None
+    model: str | None = None
+    lora_path: str | list[str | None] | None = None
 
     @property
     def salt(self) -> str:
@@ -61,6 +64,10 @@ class Batch:
         except RequestError as error:
             raise error.renamed({"prompt": self.field}) from None
         self.prompts = [self._prompt(each) for each in ([value] if self.single else value)]
+        # SGLang does not read `model` here, so a name that is no adapter's is no mistake.
+        model = frontend.adapters.named_by(inputs.model)
+        paths = self.each("lora_path", inputs.lora_path)
+        self._adapters = [frontend.adapters.choose(model, path) for path in paths]
         self.name = inputs.rid if isinstance(inputs.rid, str) and inputs.rid else request_id
         if isinstance(inputs.rid, list):
             self.names = self.each("rid", inputs.rid)
@@ -68,6 +75,15 @@ class Batch:
             self.names = [self.name]
         else:
             self.names = [f"{self.name}_{index}" for index in range(len(self.prompts))]
+
+    def choose_adapters(self, jobs: list[Job]) -> None:
+        """Jobs that agree go on sharing their `Params`, which the gate checks only once."""
+        shared: dict[tuple[int, str], Params] = {}
+        originals = [job.params for job in jobs]  # alive to the end, so that no id is used twice
+        for job, params, adapter in zip(jobs, originals, self._adapters, strict=True):
+            if adapter:
+                adapted = structs.replace(params, lora_path=adapter)
+                job.params = shared.setdefault((id(params), adapter), adapted)
 
     def each(self, field: str, value: Any) -> list[Any]:
         """One value a prompt."""
@@ -88,6 +104,8 @@ def read_sampling(values: dict[str, Any], inputs: Inputs) -> Params:
     for key, value in values.items():
         if key in SAMPLING_NAMES:
             raise RequestError(key, f"is not a sampling parameter; use {SAMPLING_NAMES[key]}")
+        if key in _ADAPTER_FIELDS:
+            raise RequestError(key, "belongs beside sampling_params, not in it")
         if key not in _HARMLESS_SAMPLING:
             ours[_OUR_NAMES.get(key, key)] = value
     try:

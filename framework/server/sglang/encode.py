@@ -9,7 +9,6 @@ from framework.frontend.frontend import Frontend
 from framework.frontend.pooling import Pooling, embedding, pooling_jobs
 from framework.frontend.sampling import check_range
 from framework.server.sglang.bodies import Batch, Inputs
-from framework.server.sglang.generate import WEIGHT_VERSION
 from framework.server.wire import Exchange
 
 
@@ -28,8 +27,13 @@ class Encode(Exchange):
         if asked.dimensions is not None:
             check_range("dimensions", asked.dimensions, 1, self.model.hidden)
         self.jobs = pooling_jobs(
-            batch.prompts, asked.pooling, asked.salt, asked.priority, asked.data_parallel_rank
+            batch.prompts,
+            asked.pooling,
+            cache_salt=asked.salt,
+            priority=asked.priority,
+            data_parallel_rank=asked.data_parallel_rank,
         )
+        batch.choose_adapters(self.jobs)
         for job, name in zip(self.jobs, batch.names, strict=True):
             job.name = name
 
@@ -41,7 +45,7 @@ class Encode(Exchange):
                     "id": delta.choice.admitted.job.name,
                     "prompt_tokens": len(delta.choice.prompt),
                     "cached_tokens": delta.choice.cached_tokens,
-                    "weight_version": WEIGHT_VERSION,
+                    "weight_version": delta.choice.weight_version,
                     "e2e_latency": call.seconds,
                 },
             }

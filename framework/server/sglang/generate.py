@@ -17,7 +17,6 @@ from framework.server.sglang.bodies import SAMPLING_NAMES, Batch, Inputs, read_s
 from framework.server.wire import Exchange, finite
 
 DEFAULT_MAX_TOKENS = 128  # SGLang's
-WEIGHT_VERSION = "default"  # what SGLang calls the weights that it started with
 
 
 class GenerateBody(Inputs, kw_only=True):
@@ -58,6 +57,7 @@ class Generate(Exchange):
                 batch.prompts, params, batch.names, self._logprob_requests(), strict=True
             )
         ]
+        batch.choose_adapters(self.jobs)
         self._texts: dict[int, str] = {}  # by choice: all of its text so far
         self._scores: dict[int, dict[str, Any]] = {}  # and its logprobs, rendered once each
 
@@ -110,7 +110,7 @@ class Generate(Exchange):
             "prompt_tokens": len(choice.prompt),
             "completion_tokens": len(choice.tokens),
             "cached_tokens": choice.cached_tokens,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": choice.weight_version,
         }
         if wanted := choice.admitted.job.logprobs:
             meta |= self._logprobs(delta, wanted)

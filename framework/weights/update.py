@@ -1,0 +1,115 @@
+"""New weights for a running model, checked before any is written."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from framework.architecture import Architecture, Projection
+from framework.checkpoint import fetch_metadata, fetch_weights, read_json, stored_tensors
+from framework.config.tree import merged
+from framework.errors import CheckpointError
+from framework.planner.plan import Plan
+from framework.planner.stored import recognize
+from framework.protocol import TensorSpec, WeightUpdate
+from framework.weights.checkpoint import FLOAT_TYPES, CheckpointSource, map_shards
+
+# These formats cannot be made from plain weights: they need the ranges of their inputs.
+STATIC_INT8, BLACKWELL = "static.StaticInt8", "blackwell.Nvfp4Blackwell"
+
+
+def from_disk(plan: Plan, architecture: Architecture, update: WeightUpdate) -> CheckpointSource:
+    folder = fetch_metadata(update.path)
+    config = merged(read_json(folder / "config.json"), update.config_overrides)
+    tensors = map_shards(fetch_weights(update.path))
+    stored = recognize(config, {}, stored_tensors(folder), str(folder))
+    source = CheckpointSource(architecture, tensors, stored.format == "fp8_block")
+    _check_config(plan, architecture, config, folder)
+    _check_values(plan, architecture, source)
+    return source
+
+
+def from_tensors(
+    plan: Plan, architecture: Architecture, tensors: Mapping[str, Tensor]
+) -> CheckpointSource:
+    if plan.quantization.target.endswith(BLACKWELL):
+        raise CheckpointError(
+            "NVFP4 with 4-bit activations takes only whole checkpoints; update from disk, or "
+            "start with quant.scheme=w4a16"
+        )
+    blocks = plan.quantization.stored == "fp8_block"
+    blocks = blocks or any(name.endswith(".weight_scale_inv") for name in tensors)
+    named = ((name, tensor, "the update") for name, tensor in tensors.items())
+    source = CheckpointSource(architecture, named, blocks, partial=True)
+    _check_values(plan, architecture, source)
+    return source
+
+
+def read_tensors(data: bytes) -> dict[str, Tensor]:
+    try:
+        tensors = safetensors.torch.load(data)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise CheckpointError(
+            f"the tensors are not safetensors bytes ({error}); use safetensors.torch.save, since "
+            "pickles are never read"
+        ) from None
+    if not tensors:
+        raise CheckpointError("the update holds no tensors")
+    return tensors
+
+
+def stand_ins(specs: list[TensorSpec]) -> dict[str, Tensor]:
+    """Tensors of these types and shapes that take no memory, and whose values pass every check."""
+    tensors = {}
+    for spec in specs:
+        dtype = vars(torch).get(spec.dtype.removeprefix("torch."))
+        try:
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError("torch has no such type")
+            value = torch.full((), int(not spec.name.endswith("zero_point")), dtype=dtype)
+            tensors[spec.name] = value.expand(spec.shape)
+        except (RuntimeError, TypeError) as error:
+            raise CheckpointError(
+                f"{spec.name} cannot be {spec.dtype} of the shape {list(spec.shape)} "
+                f"({str(error).splitlines()[0]})"
+            ) from None
+    return tensors
+
+
+def _check_config(
+    plan: Plan, architecture: Architecture, config: dict[str, object], folder: Path
+) -> None:
+    """Tensors of the right shapes may yet belong to a model with another rope or routing."""
+    ours = plan.checkpoint.config
+    try:
+        same = structs.replace(plan.checkpoint, config=config).architecture() == architecture
+    except (TypeError, AttributeError, LookupError, ArithmeticError, ValueError):
+        same = False
+    if not same or config.get("model_type") != ours.get("model_type"):
+        keys = sorted(key for key in {*ours, *config} if ours.get(key) != config.get(key))
+        raise CheckpointError(
+            f"{folder / 'config.json'} describes another model than the one that runs; "
+            f"they differ in {', '.join(keys)}"
+        )
+
+
+def _check_values(plan: Plan, architecture: Architecture, source: CheckpointSource) -> None:
+    """What loading would only find once it had begun to write."""
+    if plan.cache.fp8:
+        source.check_fp8_cache()
+    quantization = plan.quantization
+    static, blackwell = map(quantization.target.endswith, (STATIC_INT8, BLACKWELL))
+    for weight in architecture.weights():
+        if not (isinstance(weight, Projection) and source.has(f"{weight.name}.weight")):
+            continue
+        stored = source.matrix(weight, range(weight.outputs), range(weight.inputs))
+        calibrated = stored.input_scale is not None and stored.values.dtype not in FLOAT_TYPES
+        needs_range = blackwell or (static and ".experts." not in weight.name)
+        if needs_range and quantization.applies_to(weight) and not calibrated:
+            raise CheckpointError(
+                f"{weight.name} comes without codes and an input scale, which the running format "
+                f"needs; send those, or start with quant.scheme={'dynamic' if static else 'w4a16'}"
+            )
