@@ -1,0 +1,235 @@
+"""Everything at once against one server with a small KV pool, and then ten times its capacity.
+
+    python -m benchmarks.soak [--seconds 1200] [device=cuda] [override ...]
+
+The model is a small random DeepSeek V3 in float32, so that steps are many. It needs the `dev`
+extra. The exit status is 1 if a check fails.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import aiohttp
+import psutil
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import random_prompts
+from tests.support.server import Server
+
+RUNNING, QUEUED, CLIENTS = 8, 24, 14
+SETTINGS = (
+    *("dtype=float32", "cache.pool_tokens=640", "cache.page_size=16", "model.max_len=640"),
+    *("cache=hierarchical", "cache.host_gb=0.004", "cache.write_policy=write_back"),
+    *("speculative=ngram", "speculative.adaptive=false", "lora.slots=2"),
+    *(f"scheduler.max_running={RUNNING}", f"scheduler.max_queued={QUEUED}"),
+    "scheduler.max_batch_tokens=128",
+)
+ADAPTERS = ("a", "b", "c")
+STEMS, PROBES = random_prompts(*[100] * 12), random_prompts(3, 40, 200, seed=1)
+MOST_GROWTH = 1.05  # of memory, from the second quarter of the run to its end
+
+
+def write_inputs(root: Path) -> None:
+    """Two sets of weights, and the adapters."""
+    weights = load_file(write_checkpoint("deepseek_v3", root / "first") / "model.safetensors")
+    other = {name: tensor.flip(0) for name, tensor in weights.items()}
+    save_file(other, shutil.copytree(root / "first", root / "second") / "model.safetensors")
+    for name in ADAPTERS:
+        (root / name).mkdir()
+        (root / name / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 1}))
+        module = "base_model.model.model.layers.0.self_attn.o_proj"
+        shapes = {"A": (4, 128), "B": (128, 4)}
+        factors = {f"{module}.lora_{side}.weight": torch.randn(s) for side, s in shapes.items()}
+        save_file(factors, root / name / "adapter_model.safetensors")
+
+
+class Soak:
+    def __init__(self, http: aiohttp.ClientSession, root: Path) -> None:
+        self.http, self.root, self.rng = http, root, random.Random(0)
+        self.counts: Counter[str] = Counter()
+        self.answers: dict[tuple, list[int]] = {}
+        self.requests = 0
+
+    async def post(self, path: str, body: dict | None = None, allowed: tuple = (200,)) -> str:
+        async with self.http.post(path, json=body or {}) as reply:
+            text = await reply.text()
+            assert reply.status in allowed, f"{path} answered {reply.status}: {text}"
+            return text
+
+    def request(self, **sampling: object) -> dict:
+        rng = self.rng
+        prompt = rng.choice(STEMS)[: rng.choice([1, 20, 100])] * rng.choice([1, 1, 4])
+        usual = {"max_new_tokens": rng.choice([1, 10, 150]), "temperature": rng.choice([0, 1])}
+        self.requests += 1
+        return {
+            "rid": f"soak-{self.requests}-",
+            "input_ids": prompt + rng.choices(range(2, 300), k=rng.randint(0, 9)),
+            "sampling_params": usual | sampling,
+            "lora_path": rng.choice([None, *ADAPTERS]),
+            "return_logprob": rng.random() < 0.2,
+            "stream": True,
+        }
+
+    async def stream(self, body: dict, interruption=None) -> dict | None:
+        """The last event, which must be the only one with an ending; None after leaving early."""
+        async with self.http.post("/generate", json=body) as reply:
+            assert reply.status == 200, await reply.text()
+            if interruption and await interruption():
+                reply.close()
+                return None
+            *events, done = (await reply.read()).strip().split(b"\n\n")
+        events = [json.loads(event.removeprefix(b"data: ")) for event in events]
+        endings = [event for event in events if event["meta_info"]["finish_reason"]]
+        assert done == b"data: [DONE]" and endings == events[-1:], events[-2:]
+        return events[-1]
+
+    async def plain(self) -> None:
+        await self.stream(self.request(top_p=0.9, repetition_penalty=1.1))
+
+    async def grammar(self) -> None:
+        last = await self.stream(self.request(regex="[0-9]{3}", max_new_tokens=9))
+        assert len(last["text"]) == 3 and last["text"].isdigit(), last
+
+    async def abort(self) -> None:
+        body = self.request(max_new_tokens=200, ignore_eos=True)
+
+        async def soon() -> None:
+            await asyncio.sleep(self.rng.random() / 20)
+            await self.post("/abort_request", {"rid": body["rid"]})
+
+        await self.stream(body, soon)
+
+    async def disconnect(self) -> None:
+        leave = lambda: asyncio.sleep(self.rng.random() / 20, result=True)  # noqa: E731
+        await self.stream(self.request(max_new_tokens=200, ignore_eos=True), leave)
+
+    async def stall(self) -> None:
+        body = self.request(max_new_tokens=100, ignore_eos=True) | {"return_logprob": True}
+        last = await self.stream(body | {"top_logprobs_num": 20}, lambda: asyncio.sleep(2))
+        assert last["meta_info"]["completion_tokens"] == 100
+
+    async def probe(self) -> None:
+        index, body = (
+            self.rng.randrange(len(PROBES)),
+            self.request(temperature=0, max_new_tokens=12),
+        )
+        last = await self.stream(body | {"input_ids": PROBES[index]})
+        key = (index, body["lora_path"], last["meta_info"]["weight_version"].partition(" ")[0])
+        assert self.answers.setdefault(key, last["output_ids"]) == last["output_ids"], key
+
+    async def client(self, until: float) -> None:
+        kinds = [self.plain, self.plain, self.probe, self.probe, self.grammar]
+        while time.monotonic() < until:
+            kind = self.rng.choice([*kinds, self.abort, self.disconnect, self.stall])
+            await kind()
+            self.counts[kind.__name__] += 1
+
+    async def update(self) -> None:
+        name = ("first", "second")[self.counts["update"] % 2]
+        version = f"{name} {self.counts['update']}"
+        body = {"model_path": str(self.root / name), "weight_version": version}
+        await self.post("/update_weights_from_disk", body)
+        self.counts["update"] += 1
+
+    async def operator(self, until: float, pause: float) -> None:
+        while time.monotonic() < until:
+            await asyncio.sleep(pause)
+            await self.post("/flush_cache", allowed=(200, 400))  # refused while requests run
+            await self.post("/pause_generation", {"mode": "retract"})
+            await self.post("/continue_generation")
+            await self.update()
+
+    async def overload(self) -> str:
+        async def one(prompt: list[int]) -> tuple[int, float]:
+            body, started = (
+                {"prompt": prompt, "max_tokens": 60, "ignore_eos": True},
+                time.monotonic(),
+            )
+            async with self.http.post("/v1/completions", json=body) as reply:
+                answer = await reply.json()
+            if reply.status == 200:
+                assert answer["usage"]["completion_tokens"] == 60
+            else:
+                assert reply.status == 503 and "Retry-After" in reply.headers, answer
+            return reply.status, time.monotonic() - started
+
+        crowd = asyncio.gather(*map(one, random_prompts(*[30] * 10 * (RUNNING + QUEUED))))
+        while not crowd.done():
+            async with self.http.get("/health") as reply:
+                assert reply.status == 200
+            await asyncio.sleep(0.02)
+        refusals = [seconds for status, seconds in await crowd if status == 503]
+        served = len(crowd.result()) - len(refusals)
+        assert refusals and served >= QUEUED
+        times = f"median {statistics.median(refusals):.2f} s, slowest {max(refusals):.2f} s"
+        return f"{served} served, {len(refusals)} refused ({times})"
+
+
+def memory_bytes(server: Server) -> int:
+    processes: list[psutil.Process] = [server.process, *server.process.children()]
+    return sum(process.memory_info().rss for process in processes)
+
+
+async def run(server: Server, root: Path, seconds: float) -> None:
+    connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=120)
+    url = f"http://127.0.0.1:{server.port}"
+    async with aiohttp.ClientSession(url, connector=connector, timeout=patience) as http:
+        soak, until, memory = Soak(http, root), time.monotonic() + seconds, []
+        await soak.update()
+
+        async def watch() -> None:
+            for _ in range(4):
+                await asyncio.sleep(seconds / 4)
+                memory.append(memory_bytes(server))
+
+        clients = [soak.client(until) for _ in range(CLIENTS)]
+        await asyncio.gather(*clients, soak.operator(until, min(10, seconds / 4)), watch())
+        server.wait_until_idle()
+        print(
+            "Done:", ", ".join(f"{count:,} {kind}" for kind, count in sorted(soak.counts.items()))
+        )
+        print("Memory by quarter, MB:", *(f"{size / 1e6:.0f}" for size in memory))
+        print("Overload:", await soak.overload())
+    server.wait_until_idle()
+    server.ok("/flush_cache")
+    metrics = server.metrics()
+    used = ("steps", "preemptions", "host_loaded_tokens", "accepted_tokens")
+    print("Engine:", ", ".join(f"{metrics[f'{name}_total']:,.0f} {name}" for name in used))
+    assert all(metrics[f"{name}_total"] for name in used), "a feature was never reached"
+    assert metrics["kv_pages_held"] == metrics["kv_pages_cached"] == 0
+    assert not metrics.get("requests_finished_total:error") and "Traceback" not in server.log
+    assert memory[-1] <= MOST_GROWTH * memory[1], "memory grows"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--seconds", type=float, default=1200)
+    args = parser.parse_intermixed_args()
+    backend = "lora=triton" if "device=cuda" in args.overrides else "lora=torch"
+    with tempfile.TemporaryDirectory() as name:
+        write_inputs(root := Path(name))
+        adapters = [f"lora.adapters.{adapter}={root / adapter}" for adapter in ADAPTERS]
+        overrides = (f"model.path={root / 'first'}", *SETTINGS, backend, *adapters, *args.overrides)
+        with Server(*overrides) as server:
+            try:
+                asyncio.run(run(server.ready(), root, args.seconds))
+            except BaseException:
+                print(server.log[-3000:], file=sys.stderr)
+                raise
+    print("Every check held.")
+
+
+if __name__ == "__main__":
+    main()
