@@ -44,7 +44,7 @@ def throughput(loadgen, workload, port: int, adapters: list[str]) -> float:
     complete, names = loadgen.complete, itertools.cycle(adapters or [None])
     loadgen.complete = lambda http, model, request: complete(http, next(names) or model, request)
     for each in (replace(workload, requests=workload.clients, output=16), workload):
-        requests = loadgen.draw_requests(each, f"{each.requests} {len(adapters)}")
+        requests = loadgen.draw_requests(each, f"chat-{each.requests}")
         timings = asyncio.run(loadgen.drive(f"http://127.0.0.1:{port}", each.clients, requests))
     loadgen.complete = complete
     return loadgen.summarize(timings)["output_tok_s"]
