@@ -7,6 +7,7 @@ from framework.planner.plan import SpeculationPlan
 MEMORY = 24  # verified draft tokens that the acceptance is averaged over, about
 LEAST_GAIN = 1.03  # the costs are estimates, so a smaller gain is not worth the risk
 PROBE_STEPS = (4, 64)  # while drafts fail, the pause between two tries doubles within this range
+PROMISING = 0.3  # one step's acceptance; among many requests, even a useless draft has some luck
 
 
 class DraftLength:
@@ -24,7 +25,10 @@ class DraftLength:
         kept = (1 - 1 / MEMORY) ** (accepted + rejections)
         self._accepted = self._accepted * kept + accepted
         self._tried = self._tried * kept + accepted + rejections
-        self._pause = min(2 * self._pause, PROBE_STEPS[1]) if not accepted else PROBE_STEPS[0]
+        if accepted >= PROMISING * (accepted + rejections):
+            self._pause = PROBE_STEPS[0]
+        else:
+            self._pause = min(2 * self._pause, PROBE_STEPS[1])
 
     def choose(self, decodes: int, drafting: int) -> int:
         """For each of the `drafting` requests, in a step of `decodes` requests."""

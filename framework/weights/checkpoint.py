@@ -91,7 +91,7 @@ class CheckpointSource:
         whole = self._entries[self._spelt(name, CODES)].tensor
         if whole.dtype in FLOAT_TYPES:
             return Stored(_cut(whole, rows, columns), rows, columns, name=name)
-        scales, gain, held = self._scales(self._spelt(name, SCALES)), 1.0, columns
+        scales, gain, held = self._scales(self._spelt(name, SCALES), rows, columns), 1.0, columns
         if whole.dtype == torch.uint8:
             block, gain = (1, BLOCK), self._factor(self._spelt(name, GAINS))
             held = range(columns.start // 2, -(-columns.stop // 2))
@@ -121,10 +121,12 @@ class CheckpointSource:
             return other
         return usual
 
-    def _scales(self, name: str) -> Tensor:
+    def _scales(self, name: str, rows: range, columns: range) -> Tensor:
         scales, label = self._entries[name]
         if scales.dtype == torch.float8_e4m3fn:
-            sound = scales.view(torch.uint8).max().item() < 0x7F  # then come NaN and negatives
+            # NVFP4's are an eighth of the codes, so a rank reads only its own.
+            own = _cut(scales, rows, range(columns.start // BLOCK, -(-columns.stop // BLOCK)))
+            sound = not (own.view(torch.uint8) >= 0x7F).any()  # NaN, and then negatives
         else:
             if scales.itemsize == 1:  # bare exponents
                 scales = scales.view(torch.float8_e8m0fnu).float()

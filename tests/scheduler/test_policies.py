@@ -118,6 +118,15 @@ def test_the_draft_length_falls_to_zero_and_comes_back():
     assert drafted == 4
 
 
+def test_a_little_luck_among_many_requests_does_not_keep_drafts_going():
+    length, chosen = draft_length(), []
+    for _ in range(300):
+        chosen.append(length.choose(32, 32))
+        if chosen[-1]:
+            length.observe(3, 32)
+    assert sum(chosen[44:]) <= 256 / 64 + 2
+
+
 def test_the_draft_length_falls_with_the_load():
     length = draft_length()
     length.observe(400, 600)

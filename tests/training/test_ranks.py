@@ -1,5 +1,6 @@
 """Updates and sleep over several ranks, and on a GPU with graphs."""
 
+import os
 import re
 import socket
 import subprocess
@@ -165,8 +166,8 @@ def test_f17_with_graphs_quantised_weights_and_the_host_tier(checkpoints, tmp_pa
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it takes the whole GPU; use -n 0")
 def test_waking_is_refused_while_the_memory_is_taken(checkpoints):
-    """It takes the whole GPU for a moment, so run it alone."""
     old, pool = checkpoints("llama"), "cache.pool_tokens=4000000"  # 4 GB
     with Server(f"model.path={old}", *ON_GPU, *SMALL[1:], pool) as server:
         serves(server.ready(), old)
