@@ -181,7 +181,9 @@ class Runner:
             inputs.live, slots, angles, work, cache, self._expert_ids, dispatcher, segments
         )
         embedded = self.model.embed(ids, self.hidden)
-        self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
+        # It makes a CPU's many small operations cheaper, but gloo's threads cannot write under it.
+        with torch.inference_mode(self.device.type == "cpu" and self._plan.parallel.ranks == 1):
+            self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
 
     def sizes_vary(self, shape: Shape) -> bool:
         """Whether the host waits for the routers in such a step, which rules out a graph."""

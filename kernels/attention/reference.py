@@ -15,9 +15,9 @@ class _Bundle(NamedTuple):
     """Sequences with equally many queries, padded to the longest."""
 
     tokens: Tensor  # [sequences, queries]
-    pages: Tensor  # [sequences, pages]
+    lines: Tensor  # flat [sequences, kv_heads, keys], among the cache's lines
     distances: Tensor  # [sequences, 1, queries, keys]: how far a key lies before a query
-    unwritten: tuple[Tensor, ...]  # (sequence, position) of each key past its sequence's end
+    visible: Tensor  # where that is not negative
 
 
 def _bundles(sequences: Sequences) -> Iterator[np.ndarray]:
@@ -34,7 +34,7 @@ def _bundles(sequences: Sequences) -> Iterator[np.ndarray]:
 
 class Backend:
     def __init__(self, geometry: Geometry) -> None:
-        self._page_size = geometry.page_size
+        self._page_size, self._kv_heads = geometry.page_size, geometry.kv_heads
         self._sequences: Sequences | None = None
 
     def captures(self, shape: Shape) -> bool:
@@ -53,30 +53,30 @@ class Backend:
             count = sequences.counts[members[0]]
             indices = sequences.firsts[members, None] + np.arange(count)
             tokens = torch.as_tensor(indices, device=positions.device).long()
-            width = -(-(sequences.starts[members].max() + count) // self._page_size)
-            pages = page_table[sequences.rows[members].tolist(), :width].long()
-            keys = torch.arange(width * self._page_size, device=positions.device, dtype=torch.int32)
+            length, size = sequences.starts[members].max() + count, self._page_size
+            keys = torch.arange(length, device=positions.device)
             distances = positions[tokens][:, None, :, None] - keys
-            unwritten = (distances[:, 0, -1] < 0).nonzero(as_tuple=True)
-            bundles.append(_Bundle(tokens, pages, distances, unwritten))
+            # A key past its sequence's end repeats the last: its own line may hold another's NaN.
+            keys = keys.minimum(positions[tokens[:, -1:]])
+            pages = page_table[sequences.rows[members].tolist()].gather(1, keys // size).long()
+            heads = torch.arange(self._kv_heads, device=positions.device)[:, None]
+            lines = (pages[:, None] * self._kv_heads + heads) * size + keys[:, None] % size
+            bundles.append(_Bundle(tokens, lines.flatten(), distances, distances >= 0))
         return Work(bundles)
 
 
 def _gather(cache: Tensor, bundle: _Bundle, dtype: torch.dtype) -> Tensor:
-    """[sequences, kv_heads, keys, dim], with zeros where a page may hold another request's NaN."""
-    kv_heads = cache.shape[1]
-    blocks = bundle.pages[:, None] * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
-    gathered = cache.flatten(0, 1).index_select(0, blocks.flatten()).to(dtype)
-    gathered = gathered.view(len(blocks), kv_heads, -1, cache.shape[-1])
-    gathered[bundle.unwritten[0], :, bundle.unwritten[1]] = 0
-    return gathered
+    """[sequences, kv_heads, keys, dim]"""
+    _, kv_heads, _, dim = cache.shape
+    gathered = cache.view(-1, dim).index_select(0, bundle.lines).to(dtype)
+    return gathered.view(len(bundle.tokens), kv_heads, -1, dim)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bundle: _Bundle, scoring: Scoring) -> Tensor:
     """q and the result are [sequences, queries, heads, dim]."""
-    visible = bundle.distances >= 0
+    visible = bundle.visible
     if scoring.window:
-        visible &= bundle.distances < scoring.window
+        visible = visible & (bundle.distances < scoring.window)
     if q.shape[1] == 1:  # a key head's queries become rows, so its keys are read once
         q = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
         return _weigh(q, k, v, visible, scoring).flatten(1, 2)[:, None]

@@ -6,6 +6,19 @@ from kernels.activation.reference import gated
 from kernels.encoding.reference import decode
 from kernels.operands import Activations, Matrix
 
+FEW_ROWS, PIECES = 64, 16
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. For a few rows, the CPU's BLAS is faster by half on pieces of the transpose."""
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    plain = x.is_cpu and x.dtype == torch.float32 and type(weight) is Tensor
+    if not plain or not 0 < rows <= FEW_ROWS or outputs % PIECES or not outputs:
+        return F.linear(x, weight, bias)
+    pieces = torch.bmm(weight.reshape(PIECES, -1, inputs), x.T.expand(PIECES, -1, -1))
+    product = pieces.view(outputs, rows).T.contiguous()
+    return product if bias is None else product.add_(bias)
+
 
 def _product(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool) -> Tensor:
     inputs, weights = x.operand(weight.encoding), weight.values
@@ -16,7 +29,7 @@ def _product(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool)
         )
     elif precise:
         inputs, weights = inputs.float(), weights.float()
-    return F.linear(inputs, weights, None if bias is None else bias.to(inputs.dtype))
+    return _multiply(inputs, weights, None if bias is None else bias.to(inputs.dtype))
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -44,4 +57,4 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in float32, without a float32 copy of the weight."""
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return F.linear(x, weight).float()
+    return _multiply(x, weight).float()

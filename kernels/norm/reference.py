@@ -8,7 +8,9 @@ from kernels.operands import Activations, Encoding
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """In float32, over the last axis."""
     scale = weight.float() + offset if offset else weight.float()
-    return torch.nn.functional.rms_norm(x.float(), scale.shape, scale, eps)
+    x = x.float()
+    mean_square = torch.linalg.vecdot(x, x).div_(x.shape[-1])  # half the operations of F.rms_norm
+    return (x * scale).mul_(mean_square.add_(eps).rsqrt_().unsqueeze(-1))
 
 
 def sum_terms(terms: Tensor, dtype: torch.dtype) -> Tensor:

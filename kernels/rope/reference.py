@@ -10,17 +10,20 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None, 0], angles[:, None, 1]
     turned, rest = x[..., : 2 * pairs].float(), x[..., 2 * pairs :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
-    halves = (a * cos - b * sin, b * cos + a * sin)
+    halves = ((a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin))
     turned = torch.stack(halves, dim=-1 if interleaved else -2).flatten(-2)
     return torch.cat((turned, rest), dim=-1) if rest.numel() else turned
 
 
-def _store(cache: Tensor, slots: Tensor, values: Tensor) -> None:
-    page_size = cache.shape[2]
+def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+    return slots // cache.shape[2], slice(None), slots % cache.shape[2]
+
+
+def _store(cache: Tensor, places: tuple[Tensor, slice, Tensor], values: Tensor) -> None:
     if cache.dtype.itemsize == 1:
         limit = torch.finfo(cache.dtype).max
         values = values.clamp(-limit, limit)
-    cache[slots // page_size, :, slots % page_size] = values.to(cache.dtype)
+    cache[places] = values.to(cache.dtype)
 
 
 def rope_and_store(
@@ -43,9 +46,9 @@ def rope_and_store(
     if norms:
         q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
         qk = torch.cat((rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)), dim=1)
-    qk = rotate(qk, angles, interleaved)
-    _store(keys, slots, qk[:, -kv_heads:])
-    _store(values, slots, v)
+    qk, places = rotate(qk, angles, interleaved), _places(keys, slots)
+    _store(keys, places, qk[:, -kv_heads:])
+    _store(values, places, v)
     return qk[:, :-kv_heads].to(qkv.dtype)
 
 
@@ -66,5 +69,5 @@ def latent_rope_and_store(
     """
     content, key = latent[:, None, : len(norm)], latent[:, None, len(norm) :]
     entries = torch.cat((rms_norm(content, norm, eps), rotate(key, angles, interleaved)), dim=-1)
-    _store(cache, slots, entries)
+    _store(cache, _places(cache, slots), entries)
     return rotate(queries, angles, interleaved).to(queries.dtype), entries[:, 0].to(latent.dtype)

@@ -98,6 +98,7 @@ def test_experts(dtype, encoding, tokens):
 @pytest.mark.parametrize("tokens", [1, 5, 4000])
 @pytest.mark.parametrize("backend", [moe, moe_reference])
 def test_f25_the_last_expert_of_a_tensor_past_32_bits(backend, tokens):
+    torch.manual_seed(0)
     with torch.device("cuda"):
         matrices = []
         for shape in ((256, 4096, 7168), (256, 7168, 2048)):
@@ -108,5 +109,7 @@ def test_f25_the_last_expert_of_a_tensor_past_32_bits(backend, tokens):
         ids, weights = torch.full((tokens, 1), 255, dtype=torch.int32), torch.ones(tokens, 1)
         found = backend.run_experts(x, ids, weights, *matrices, "silu")
         gate_up, down = (matrix.expert(255) for matrix in matrices)
-        inner = encode(reference.gated_linear(x, gate_up, None, "silu"), "int8")
-        assert_close(found[:, 0], reference.linear(inner, down), 0.015)
+        # A row's largest inner value may round the other way, and then so do many of its codes.
+        inner = reference.gated_linear(x, gate_up, None, "silu")
+        exact = inner.float() @ (down.values * down.scales).T
+        assert_no_worse(found[:, 0], reference.linear(encode(inner, "int8"), down), exact, 0.0)
