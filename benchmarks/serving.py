@@ -99,13 +99,20 @@ def measure(name: str, args: argparse.Namespace) -> dict:
     return json.loads(result.read_text()) | {"start_seconds": starts}
 
 
+def rates(result: dict) -> list[float]:
+    return [result[w]["prompt_tok_s" if w == "prefill" else "output_tok_s"] for w in WORKLOADS]
+
+
+def ratios(name: str, result: dict) -> list[float]:
+    return [ours / peer for ours, peer in zip(rates(result), PEER[name], strict=True)]
+
+
 def summary(name: str, result: dict) -> str:
-    rates = [result[w]["prompt_tok_s" if w == "prefill" else "output_tok_s"] for w in WORKLOADS]
-    ratios = [ours / peer for ours, peer in zip(rates, PEER[name], strict=True)]
-    cells = [f"{rate:,.0f} ({ratio:.2f})" for rate, ratio in zip(rates, ratios, strict=True)]
+    gains = ratios(name, result)
+    cells = [f"{rate:,.0f} ({gain:.2f})" for rate, gain in zip(rates(result), gains, strict=True)]
     first_token = "{ttft_p50_ms:.0f} / {ttft_p99_ms:.0f} ms".format(**result["chat"])
     starts = ", ".join(f"{seconds:.1f} s" for seconds in result["start_seconds"])
-    return " | ".join([name, *cells, f"{geometric_mean(ratios):.2f}", first_token, starts])
+    return " | ".join([name, *cells, f"{geometric_mean(gains):.2f}", first_token, starts])
 
 
 def main() -> None:
