@@ -130,7 +130,7 @@ def test_planning_loads_no_torch_and_writes_nothing(partita, write, tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
-def test_each_job_of_a_sweep_equals_its_lone_run(partita, checkpoints, tmp_path):
+def test_f28_each_job_of_a_sweep_equals_its_lone_run(partita, checkpoints, tmp_path):
     models, caches = ["llama", "qwen3"], ["radix", "none"]
     for model in models:  # relative paths, which the ranks must find from another folder
         (tmp_path / model).symlink_to(checkpoints(model))

@@ -76,7 +76,7 @@ def test_prompt_is_literal(text):
 @pytest.mark.parametrize(
     "typed", [["model.path=lr=3e-4, run 2"], ["model.path=lr=3e-4,", "run", "2"]]
 )
-def test_the_quoting_in_the_error_works(typed, tmp_path, monkeypatch):
+def test_f29_the_quoting_in_the_error_works(typed, tmp_path, monkeypatch):
     (tmp_path / "lr=3e-4, run 2").mkdir()
     monkeypatch.chdir(tmp_path)
     advice = """model.path='"lr=3e-4, run 2"'"""

@@ -56,7 +56,7 @@ def installed(tmp_path_factory):
     return prefix
 
 
-def test_every_option_composes_beside_a_users_own_conf_package(installed, tmp_path, write):
+def test_f30_every_option_composes_beside_a_users_own_conf_package(installed, tmp_path, write):
     write("conf/__init__.py", "")
     folder, groups = json.loads(run(installed / "bin" / "python", "-c", COMPOSE_ALL, cwd=tmp_path))
     assert Path(folder).is_relative_to(installed)
@@ -69,7 +69,7 @@ def test_every_data_file_is_installed(installed):
         assert (packages / name).is_file()
 
 
-def test_it_serves_a_relative_path_from_a_read_only_folder(installed, tmp_path, checkpoints):
+def test_f30_it_serves_a_relative_path_from_a_read_only_folder(installed, tmp_path, checkpoints):
     shutil.copytree(checkpoints("llama"), tmp_path / "lr=3e-4, run 2")
     tmp_path.chmod(0o555)
     overrides = ['model.path="lr=3e-4, run 2"', 'model.served_name="1.10"', "server.port=0"]
