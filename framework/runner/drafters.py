@@ -59,13 +59,10 @@ class LayerDrafter:
         self._features = hidden
         if spec.taps:
             self._features = hidden.new_zeros(len(hidden), len(spec.taps) * hidden.shape[1])
-            for tap, columns in zip(
-                spec.taps, self._features.split(hidden.shape[1], 1), strict=True
-            ):
+            pieces = self._features.split(hidden.shape[1], dim=1)
+            for tap, columns in zip(spec.taps, pieces, strict=True):
                 runner.model.taps.setdefault(2 * tap, []).append(columns)
-        self._states = hidden.new_zeros(
-            len(lasts), hidden.shape[1]
-        )  # by row, before its last token
+        self._states = hidden.new_zeros(len(lasts), hidden.shape[1])  # each row's latest
         self._carried = hidden.new_zeros(most, hidden.shape[1])  # from one pass to the next
         widest = runner.buckets.shape_for(plan.scheduler.max_running, False)
         self._shapes = [s for s in runner.buckets.shapes() if not s.mixed and s <= widest]

@@ -40,9 +40,7 @@ class Verifier:
         self._rows, self._starts, self.drawing_rows, self._firsts, self._drafts = self._words
         self._ahead = torch.arange(longest, device=self._words.device)
         self._proposed = tables.lag.new_zeros(len(draws.targets))
-        self.sources = torch.zeros_like(
-            self._rows
-        )  # the batch's token that each drew its last from
+        self.sources = torch.zeros_like(self._rows)  # where each drew its last token from
         self._indices: list[int] = []
         self.lasts = torch.zeros_like(tables.lag)  # by row: the position of its last token
         self.drafter: Drafter
