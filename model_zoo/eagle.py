@@ -33,7 +33,7 @@ def describe_third(config: ModelConfig, model: Architecture) -> Draft:
         final_norm=llama.norm(config, "norm"),
         head=Projection("lm_head", vocabulary, hidden, "vocabulary"),
         offsets=Vector("d2t", vocabulary, integers=True) if vocabulary < model.vocabulary else None,
-        unused=("t2d", "d2t"),
+        unused=(*layer.unused, "t2d", "d2t"),
     )
 
 
@@ -49,6 +49,8 @@ def _layer(config: ModelConfig, model: Architecture) -> Draft:
             llama.norm(config, f"{LAYER}.post_attention_layernorm"),
             replace(llama.mlp(config, 0), name=f"{LAYER}.mlp"),
         ),
+        # A plan made before the download cannot see it, and takes the model's embedding instead.
+        unused=(r"embed_tokens\.weight",),
         renames=(("midlayer", LAYER),),
     )
 

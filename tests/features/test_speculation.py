@@ -190,6 +190,13 @@ def test_f24_stops_and_grammars_with_two_ranks_and_a_host_tier(drafted, where, n
     assert replies(overrides, *where, *ranks, *tiers) == replies(overrides[:1], "device=cpu")
 
 
+def test_a_draft_that_is_planned_before_its_weights_arrive(drafted, monkeypatch):
+    """The planner sees no tensors of a hub draft on its first start."""
+    monkeypatch.setattr("framework.planner.speculation.stored_tensors", lambda folder: {})
+    model, _, overrides = drafted("eagle")
+    assert_same_as(model, PROMPTS, start(*overrides).complete(PROMPTS, 6))
+
+
 def test_a_quantised_model_drafts_with_its_own_layer(drafted, where):
     overrides = (*drafted("mtp")[2], *where, "quant=w8a8_int8")
     engine = start(*overrides)
