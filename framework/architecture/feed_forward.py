@@ -84,6 +84,10 @@ class Moe:
         gate = Projection(f"{self.name}.shared_expert_gate", 1, self.hidden, quantizable=False)
         return gate if self.shared_is_gated else None
 
+    def experts_hit(self, tokens: int) -> float:
+        """How many experts that many tokens reach on average, if they choose uniformly."""
+        return self.experts * (1 - (1 - self.routing.top_k / self.experts) ** tokens)
+
     def expert(self, index: int) -> Mlp:
         return Mlp(
             name=f"{self.name}.experts.{index}",

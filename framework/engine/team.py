@@ -40,7 +40,7 @@ class _Ordering:
         self._results = world.results and _Results(world.results)
         self.hash_embeddings, self.upkeep = executor.hash_embeddings, executor.upkeep
         self.start_profile, self.stop_profile = executor.start_profile, executor.stop_profile
-        self.count_experts, self.place_experts = executor.count_experts, executor.place_experts
+        self.count_experts = executor.count_experts
 
     def order(self, order: Order) -> None:
         message = _encode(order)

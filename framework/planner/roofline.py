@@ -47,8 +47,7 @@ def roofline(assessment: Assessment) -> Roofline | None:
             size: float = layout.bytes_of(weight, shard.size)
             flops: float = 2 * rows * len(weight.rows(shard)) * len(weight.columns(shard))
             if moe:  # tokens hit experts uniformly, so every rank has an equal part of the work
-                missed = (1 - moe.routing.top_k / moe.experts) ** (tokens * peers)
-                size = moe.experts * (1 - missed) * layout.bytes_of(weight, 1) / plan.tp
+                size = moe.experts_hit(tokens * peers) * layout.bytes_of(weight, 1) / plan.tp
                 flops = 2 * rows * peers * moe.routing.top_k * weight.outputs * weight.inputs
                 flops /= plan.tp
             read += size / bandwidth

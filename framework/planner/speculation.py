@@ -117,8 +117,7 @@ def _bytes_read(layout: Layout, steps: list[int]) -> list[float]:
             continue
         size = layout.bytes_of(weight, 1)
         for at, tokens in enumerate(steps):
-            hit = moe.experts * (1 - (1 - moe.routing.top_k / moe.experts) ** tokens) if moe else 1
-            reads[at] += size * hit
+            reads[at] += size * (moe.experts_hit(tokens) if moe else 1)
     return reads
 
 

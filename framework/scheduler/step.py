@@ -4,7 +4,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from framework.planner.plan import ExpertCounts
 from framework.protocol import Control, ExpertLoad, Reply, Submit, TokenLogprobs
 
 PADDING_PAGE = 0  # never given to a request: padded graph rows write their KV here
@@ -95,6 +94,3 @@ class Executor(Protocol):
     def stop_profile(self) -> None: ...
 
     def count_experts(self) -> list[ExpertLoad]: ...
-
-    def place_experts(self, counts: ExpertCounts) -> None:
-        """Move the experts so that these counts would load the ranks evenly, and count anew."""
