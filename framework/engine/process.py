@@ -59,17 +59,18 @@ class RankProcess:
 
 
 def die_with_parent(parent: int) -> None:
-    """Called first in a rank. On Linux the kernel kills it, whatever it is doing then."""
+    """Called first in a child. On Linux the kernel then kills it, whatever it is doing.
+
+    Raises SystemExit if the parent has died already.
+    """
     if sys.platform != "linux" or ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL):
         threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
-
-
-def is_orphan(parent: int) -> bool:
-    return os.getppid() != parent
+    elif os.getppid() != parent:
+        raise SystemExit(1)
 
 
 def _watch_parent(parent: int) -> None:
-    while not is_orphan(parent):
+    while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 

@@ -18,7 +18,7 @@ from framework.engine.events import Publishing
 from framework.engine.grammar import GrammarCompiler
 from framework.engine.lockstep import LockstepEngine
 from framework.engine.loop import Channel, Engine
-from framework.engine.process import die_with_parent, is_orphan
+from framework.engine.process import die_with_parent
 from framework.engine.sockets import Assignment, RankEnd
 from framework.errors import PartitaError
 from framework.logs import configure_logging
@@ -41,10 +41,11 @@ CAUSE_FIRST_SECONDS = 1.0  # a broken collective is often only the effect of ano
 def run_rank(build: Build) -> NoReturn:
     """The entry point of a module that `Supervisor` starts. Import torch inside `build`."""
     parent, folder = int(sys.argv[1]), sys.argv[2]
-    die_with_parent(parent)
-    if is_orphan(parent):  # it died before that took hold
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
+    try:
+        die_with_parent(parent)
+    except SystemExit:
+        shutil.rmtree(folder, ignore_errors=True)  # the parent would have, once we had connected
+        raise
     configure_logging()
     channel = RankEnd(folder)
     assignment = channel.receive_assignment()

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from tests.support.engine import random_prompts
-from tests.support.server import ENVIRONMENT, ROOT, Server, wait_for
+from tests.support.server import ENVIRONMENT, PROMISED_SECONDS, ROOT, Server, assert_gone
 
-PROMISED_SECONDS = 10
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ENDLESS = {"prompt": "Hi", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 # Small enough that prompts are chunked and requests are preempted.
@@ -50,17 +49,6 @@ def two_nodes(*overrides, second=()):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     return Node(0, port, overrides), Node(1, port, [*overrides, *second])
-
-
-def assert_gone(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    assert processes
-    wait_for(lambda: not any(map(alive, processes)), PROMISED_SECONDS)
 
 
 def assert_f20(server, victim, fault, everyone):

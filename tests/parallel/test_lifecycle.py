@@ -5,8 +5,15 @@ import socket
 
 import pytest
 
-from tests.parallel.serving import PROMISED_SECONDS, assert_f20, assert_gone, two_nodes
-from tests.support.server import PATIENCE, Server, run_command, wait_for
+from tests.parallel.serving import assert_f20, two_nodes
+from tests.support.server import (
+    PATIENCE,
+    PROMISED_SECONDS,
+    Server,
+    assert_gone,
+    freeze_while_loading,
+    run_command,
+)
 
 slow = pytest.mark.slow
 MODES = ["tp=2", "tp=2 parallel=expert", "tp=2 parallel=dp_attention", "dp=2", "pp=2"]
@@ -58,9 +65,7 @@ def test_f21_no_rank_outlives_the_server(model, mode, stop, serving):
         if serving:
             server.ready().complete("Hi")
         else:
-            # Once it is tied to its parent, which is before it loads torch.
-            wait_for(lambda: ranks[1].num_threads() > 1)
-            ranks[1].suspend()  # so that loading cannot end
+            freeze_while_loading(ranks[1])
             assert server.get("/health").status == 503
         server.process.send_signal(stop)
         assert server.process.wait(PROMISED_SECONDS) == (-stop if stop == signal.SIGKILL else 0)

@@ -5,7 +5,6 @@ import signal
 import pytest
 
 from tests.parallel.serving import (
-    PROMISED_SECONDS,
     TIGHT,
     assert_f20,
     assert_same,
@@ -15,7 +14,7 @@ from tests.parallel.serving import (
     two_nodes,
 )
 from tests.support.engine import random_prompts
-from tests.support.server import Server, wait_for
+from tests.support.server import PROMISED_SECONDS, Server, wait_for
 
 slow = pytest.mark.slow
 GRANITE = "model=granite_moe", "cache.pool_tokens=2048", "dtype=float32"

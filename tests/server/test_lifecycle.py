@@ -3,30 +3,31 @@
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
-import psutil
 import pytest
 
-from tests.support.server import Server, assert_refused, run_command, wait_for
+from framework.factory import rank
+from framework.measure import launch
+from tests.support.server import (
+    PATIENCE,
+    PROMISED_SECONDS,
+    ROOT,
+    Server,
+    assert_gone,
+    assert_refused,
+    freeze_while_loading,
+    run_command,
+    wait_for,
+)
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
-PROMISED_SECONDS = 10
 
 
 @pytest.fixture
 def model(checkpoints):
     return f"model.path={checkpoints('llama')}", "cache.pool_tokens=8192"
-
-
-def assert_gone(children):
-    def alive(child):
-        try:
-            return child.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    assert children
-    wait_for(lambda: not any(map(alive, children)), PROMISED_SECONDS)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -57,7 +58,7 @@ def test_f21_no_child_outlives_the_server(model, stop, serving):
         if serving:
             server.ready().complete("Hi")
         else:
-            ranks[0].suspend()  # so that loading cannot end
+            freeze_while_loading(ranks[0])
             statuses = [server.get(route).status for route in ("/live", "/health", "/v1/models")]
             assert statuses == [200, 503, 503]
         server.process.send_signal(stop)
@@ -66,6 +67,21 @@ def test_f21_no_child_outlives_the_server(model, stop, serving):
         assert_gone(ranks)
     with Server(*model, f"server.port={server.port}") as again:
         assert again.get("/live").status == 200
+
+
+def test_f21_a_child_ends_if_its_parent_died_while_it_started(tmp_path):
+    gone = subprocess.Popen([sys.executable, "-c", ""])
+    gone.wait()
+    (sockets := tmp_path / "sockets").mkdir()
+    for program in (
+        ["-m", rank.__name__, str(gone.pid), sockets],
+        ["-c", launch.PROGRAM.format(parent=gone.pid), "task=plan"],
+    ):
+        child = subprocess.run(
+            [sys.executable, *program], cwd=ROOT, capture_output=True, timeout=PATIENCE
+        )
+        assert (child.returncode, child.stdout, child.stderr) == (1, b"", b"")
+    assert not sockets.exists()
 
 
 def test_f21_a_taken_port_is_one_clear_error(model):
@@ -98,8 +114,8 @@ def test_sigterm_drains(model, in_time):
 
 def test_the_server_process_never_loads_torch(tiny):
     tiny.complete("Hi", regex="[a-z]")
-    (rank,) = tiny.process.children()
-    mapped = [{part.path for part in each.memory_maps()} for each in (tiny.process, rank)]
+    (worker,) = tiny.process.children()
+    mapped = [{part.path for part in each.memory_maps()} for each in (tiny.process, worker)]
     assert [any("libtorch" in path for path in paths) for paths in mapped] == [False, True]
 
 

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 180  # seconds; only a hang should reach it
+PROMISED_SECONDS = 10  # for a process to end
 ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 
 
@@ -27,6 +28,23 @@ def wait_for(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def assert_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert processes
+    wait_for(lambda: not any(map(alive, processes)), PROMISED_SECONDS)
+
+
+def freeze_while_loading(rank):
+    """Not sooner: a rank has to run a little to tie itself to its parent, before it loads torch."""
+    wait_for(lambda: "libtorch" in Path(f"/proc/{rank.pid}/maps").read_text())
+    rank.suspend()
 
 
 def strict_json(data):
