@@ -26,10 +26,10 @@ import uvloop
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from framework.config.compose import compose
-from framework.engine.process import die_with_parent
 from framework.engine.sockets import RankEnd
 from framework.engine.supervisor import Supervisor
 from framework.planner.planning import make_plan
+from framework.processes import die_with_parent
 from framework.protocol import Abort, Output, Progress, Ready, Stats, Submit
 from framework.tasks.serve import serve
 

@@ -1,15 +1,12 @@
 """A checkpoint's files, from a folder or the Hugging Face hub. No torch, and none of its code."""
 
-import errno
 import json
 import logging
-import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from framework import hub
 from framework.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +27,6 @@ METADATA = [
 ]
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF, which Partita does not read; use the model's safetensors checkpoint"
 
 
@@ -51,8 +47,8 @@ def read_json(path: str | Path) -> dict[str, Any]:
 
 def fetch_metadata(path: str, revision: str | None = None) -> Path:
     """The folder that holds the config, tokenizer and chat templates."""
-    if _is_hub_id(path):
-        folder = _cached(path, revision, METADATA) or _download(path, revision, METADATA)
+    if hub.is_id(path):
+        folder = _cached_whole(path, revision) or hub.download(path, revision, METADATA)
         if not (folder / "config.json").is_file():
             raise ConfigError(
                 f"model.path={path} has no config.json on the hub; use a repository in "
@@ -80,19 +76,19 @@ def fetch_weights(path: str, revision: str | None = None) -> list[Path]:
     folder = fetch_metadata(path, revision)
     shards = _shards(folder)
     missing = [shard for shard in shards if not shard.is_file()]
-    if missing and _is_hub_id(path):
+    if missing and hub.is_id(path):
         # A snapshot's folder is named after its commit, so weights and config cannot drift apart.
         names = [shard.relative_to(folder).as_posix() for shard in missing]
         _check_space(path, folder, shards)
         logger.info("Downloading %d weight file(s) of %s", len(names), path)
-        _download(path, folder.name, names)
+        hub.download(path, folder.name, names)
         missing = [shard for shard in shards if not shard.is_file()]
     if missing and (folder / INDEX).is_file():
         raise CheckpointError(f"{missing[0]} is missing, though {INDEX} names it")
     if missing:
         if any(folder.glob("*.gguf")):
             raise CheckpointError(f"{path} holds its weights as {_GGUF}")
-        pickled = _is_hub_id(path) or any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
+        pickled = hub.is_id(path) or any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
         advice = "use model.weights=random to run without them"
         if pickled:
             advice = ".bin files can run code and are never read, so convert them to safetensors"
@@ -111,11 +107,6 @@ def stored_tensors(folder: Path) -> dict[str, str | None]:
 
 def has_weights(folder: Path) -> bool:
     return all(shard.is_file() for shard in _shards(folder))
-
-
-def _is_hub_id(path: str) -> bool:
-    looks_like_one = _HUB_ID.fullmatch(path) and not path.endswith(".gguf")
-    return bool(looks_like_one) and not Path(path).exists()
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
@@ -167,60 +158,10 @@ def _check_space(path: str, folder: Path, shards: list[Path]) -> None:
         )
 
 
-def _cached(path: str, revision: str | None, patterns: list[str]) -> Path | None:
+def _cached_whole(path: str, revision: str | None) -> Path | None:
     """The hub is not asked about a model that is on disk: a restart must not wait for it."""
-    from huggingface_hub import snapshot_download  # slow to import, and folders do without it
-
-    try:
-        found = snapshot_download(
-            path, revision=revision, allow_patterns=patterns, local_files_only=True
-        )
-    except (OSError, ValueError):
+    if (folder := hub.cached(path, revision, METADATA)) is None:
         return None
-    folder = Path(str(found))
     # Another program may have fetched only some of the files.
     whole = (folder / "config.json").is_file() and any(folder.glob("tokenizer*"))
     return folder if whole and has_weights(folder) else None
-
-
-def _download(path: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _hub_errors(path, revision):
-        return Path(str(snapshot_download(path, revision=revision, allow_patterns=patterns)))
-
-
-@contextmanager
-def _hub_errors(path: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except Exception as error:  # the hub's client and its transports share no base class
-        causes = (error, error.__cause__)
-        statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
-        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
-            raise CheckpointError(
-                f"{path} is gated; accept its terms on the hub, then set HF_TOKEN"
-            ) from None
-        if isinstance(error, errors.RevisionNotFoundError):
-            raise ConfigError(f"model.revision={revision}: {path} has no such revision") from None
-        if isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:
-            raise ConfigError(
-                f"model.path={path} is not a folder here, and the hub does not offer it; "
-                "check the name, or set HF_TOKEN if the model is private"
-            ) from None
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space" in str(
-            error
-        ):
-            raise CheckpointError(
-                f"the disk filled up while fetching {path}; make room, or set HF_HOME elsewhere"
-            ) from None
-        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
-            raise CheckpointError(
-                f"the hub's cache cannot be written to fetch {path}; set HF_HOME to another folder"
-            ) from None
-        raise CheckpointError(
-            f"{path} is not on disk in full, and the hub cannot be reached "
-            f"({type(error.__cause__ or error).__name__}); connect, or use model.path=<folder>"
-        ) from None

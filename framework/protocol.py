@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from framework.errors import ConfigError, PartitaError
+
 LogprobsMode = Literal["raw", "temperature", "processed"]
 Finish = Literal["stop", "length", "abort", "error"]
 Operation = Literal[
@@ -217,6 +219,10 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
     exit_status: int
 
+    def error(self) -> PartitaError:
+        refused = self.exit_status == ConfigError.exit_status
+        return (ConfigError if refused else PartitaError)(self.message)
+
 
 class Invitation(Struct, frozen=True, tag=True):
     """Where the serving node listens for the others. It reaches them through their ranks."""
@@ -248,11 +254,8 @@ class EngineLink(Protocol):
     def send(self, command: Submit | Abort) -> None:
         """Queue a command without blocking."""
 
-    async def control(self, operation: str, argument: str = "") -> str | None:
-        """Run a `Control` operation, and return why it was refused, if it was."""
-
     async def ask(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
-        """`control`, with the ranks' whole reply. It is sent before the first suspension."""
+        """Run a `Control` operation. It is sent before the first suspension."""
 
     async def close(self) -> None:
         """End the ranks. Safe at any point, also during `start`."""

@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Positive = Annotated[float, Meta(gt=0, le=1e9)]
+from framework.config.values import Count, Positive, Section, Text
+
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class WorkloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class WorkloadConfig(Section, frozen=True, kw_only=True):
     name: str
     clients: Count
     rate: Positive | None
@@ -18,10 +18,10 @@ class WorkloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     output_tokens: Count
     prefix_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)]
     spread: Share
-    path: Annotated[str, Meta(min_length=1)] | None
+    path: Text | None
 
 
-class SloConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SloConfig(Section, frozen=True, kw_only=True):
     ttft_ms: Positive | None
     tpot_ms: Positive | None
     percentile: Annotated[float, Meta(ge=1, le=100)]

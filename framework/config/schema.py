@@ -2,24 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
 from framework.config.measuring import SloConfig, WorkloadConfig
 from framework.config.server import ServerConfig
+from framework.config.values import Count, Positive, Section, Text
 from framework.errors import ConfigError
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Positive = Annotated[float, Meta(gt=0, le=1e9)]
-Text = Annotated[str, Meta(min_length=1)]
 Device = Literal["auto", "cpu", "cuda"]
 Routing = Literal["prefix_aware", "round_robin", "shortest_queue"]
 Eviction = Literal["lru", "lfu"]
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 QueueOrder = Literal["fcfs", "longest_prefix"]
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
 
 
 class TaskConfig(Section, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from framework.engine.crew import Crew, OnEvent
-from framework.errors import ConfigError, PartitaError
+from framework.errors import PartitaError
 from framework.planner.plan import Plan
 from framework.protocol import Command, Event, Failed, Invitation, Ready
 
@@ -27,11 +27,6 @@ HELLO = struct.Struct(f"!{2 * SECRET_BYTES}sI")  # the secret, and the node's in
 HEADER = struct.Struct("!IQ")  # the rank, and the message's size
 HELLO_SECONDS = 10
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}  # for a node that vanishes
-
-
-def error_of(failed: Failed) -> PartitaError:
-    refused = failed.exit_status == ConfigError.exit_status
-    return (ConfigError if refused else PartitaError)(failed.message)
 
 
 class _Connection:
@@ -130,7 +125,7 @@ class Relay:
             self._crew.kill()
             await self._crew.ended()
         if outcome.exit_status:
-            raise error_of(outcome)
+            raise outcome.error()
 
     async def _relay(self) -> None:
         invitation = await self._invitation

@@ -1,19 +1,16 @@
-"""A rank's process: how it starts, and how it is tied to its parent's life."""
+"""A rank's process: how it starts, and how it ended."""
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Sequence
-from pathlib import Path
 
-PACKAGE_ROOT = str(Path(__file__).resolve().parents[2])
-PR_SET_PDEATHSIG = 1
+from framework.processes import import_path
+
 STDERR = 2
 
 
@@ -42,7 +39,7 @@ class RankProcess:
         try:
             self._process = subprocess.Popen(
                 command,
-                env=os.environ | {"PYTHONPATH": _import_path()},
+                env=os.environ | {"PYTHONPATH": import_path()},
                 pass_fds=self._inherits,
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,  # standard output carries the task's results
@@ -56,29 +53,6 @@ class RankProcess:
             ending = _describe(self._process.wait())
         with contextlib.suppress(RuntimeError):  # the loop may have closed
             self._loop.call_soon_threadsafe(self.ended.set_result, ending)
-
-
-def die_with_parent(parent: int) -> None:
-    """Called first in a child. On Linux the kernel then kills it, whatever it is doing.
-
-    Raises SystemExit if the parent has died already.
-    """
-    if sys.platform != "linux" or ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL):
-        threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
-    elif os.getppid() != parent:
-        raise SystemExit(1)
-
-
-def _watch_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def _import_path() -> str:
-    """A rank imports what its parent can: this checkout, and the user's models and backends."""
-    folders = [PACKAGE_ROOT, *map(os.path.abspath, sys.path)]
-    return os.pathsep.join(dict.fromkeys(folders))
 
 
 def _describe(status: int) -> str:

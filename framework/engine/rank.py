@@ -18,12 +18,12 @@ from framework.engine.events import Publishing
 from framework.engine.grammar import GrammarCompiler
 from framework.engine.lockstep import LockstepEngine
 from framework.engine.loop import Channel, Engine
-from framework.engine.process import die_with_parent
 from framework.engine.sockets import Assignment, RankEnd
 from framework.errors import PartitaError
 from framework.logs import configure_logging
 from framework.planner.caching import events_address
 from framework.planner.plan import Plan
+from framework.processes import die_with_parent
 from framework.protocol import Failed, Ready
 from framework.scheduler.building import build_scheduler
 from framework.scheduler.step import Executor

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import structs
 
 from framework.engine.crew import RANK_MODULE, Crew
-from framework.engine.nodes import OtherNodes, error_of
+from framework.engine.nodes import OtherNodes
 from framework.engine.routing import Router
 from framework.errors import PartitaError
 from framework.planner.plan import Plan
@@ -105,9 +105,6 @@ class Supervisor:
             for replica in set(map(self._router.find, command.ids)):
                 if replica is not None:
                     self._send(self._leads[replica], command)
-
-    async def control(self, operation: str, argument: str = "") -> str | None:
-        return (await self.ask(operation, argument)).error
 
     async def close(self) -> None:
         self._stop(Failed("the engine was closed", 0))
@@ -216,7 +213,7 @@ class Supervisor:
         self._crew.kill()
         if self._watchdog is not None:
             self._watchdog.cancel()
-        _settle(self._started, error_of(cause))
+        _settle(self._started, cause.error())
         for number, control in self._controls.items():
             _settle(control.answered, Reply(number, cause.message))
         self._controls.clear()

@@ -6,10 +6,10 @@ import uvloop
 
 from framework.config.schema import Config
 from framework.engine.nodes import Relay
-from framework.engine.process import die_with_parent
 from framework.planner.launch import torchrun_launch
 from framework.planner.plan import Plan
 from framework.planner.planning import make_plan
+from framework.processes import die_with_parent
 
 
 def plan_or_relay(config: Config) -> Plan | None:

@@ -144,13 +144,9 @@ class Frontend:
         for choice in self._open.values():
             choice.weight_version = version
 
-    async def control(self, operation: str, argument: str = "") -> None:
+    async def control(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
         if operation == "place_experts" and self.refusal:
             raise CallError(self.refusal, 400)
-        if refusal := await self._link.control(operation, argument):
-            raise CallError(refusal, 400 if self._link.healthy else 503)
-
-    async def ask(self, operation: str, argument: str = "", payload: bytes = b"") -> Reply:
         reply = await self._link.ask(operation, argument, payload)
         if reply.error:
             raise CallError(reply.error, 400 if self._link.healthy else 503)
@@ -158,7 +154,7 @@ class Frontend:
 
     async def count_experts(self) -> list[ExpertLoad]:
         """One entry for each MoE layer, summed over the replicas."""
-        reply = await self.ask("count_experts")
+        reply = await self.control("count_experts")
         layers: dict[int, ExpertLoad] = {}
         for load in reply.loads:
             if earlier := layers.get(load.layer):

@@ -161,12 +161,12 @@ class Training:
     async def _check(self, update: WeightUpdate, payload: bytes = b"") -> Reply:
         if "weights" in self.asleep:
             raise CallError('the weights are asleep; wake them first, with the tag "weights"', 400)
-        return await self._frontend.ask("check_weights", _json(update), payload)
+        return await self._frontend.control("check_weights", _json(update), payload)
 
     async def _apply(self, checked: Reply, version: str | None, abort: bool) -> Updated:
         paused = await self._halt(abort)
         try:
-            reply = await self._frontend.ask("apply_weights")
+            reply = await self._frontend.control("apply_weights")
         except CallError as error:
             self._spoil()
             raise CallError(f"{error}; {self._why_stale()}", error.status) from None

@@ -13,16 +13,17 @@ from safetensors import numpy as safetensors
 from framework.checkpoint import fetch_metadata
 from framework.config.compose import Composed
 from framework.config.tree import leaves
-from framework.engine.process import PACKAGE_ROOT
 from framework.errors import ConfigError, PartitaError
+from framework.files import read_jsonl, read_text, write_whole
 from framework.frontend.tokenizer import Tokenizer
 from framework.measure.endpoint import Endpoint
-from framework.measure.files import digest, read_jsonl, read_text, stamp, write_whole
+from framework.measure.identity import digest, stamp
 from framework.measure.launch import serve
 from framework.measure.results import Accuracy
 from framework.measure.scores import TOP_TOKENS, Scores, compare, score
 from framework.planner.plan import Plan
 from framework.planner.planning import make_plan
+from framework.processes import PACKAGE_ROOT
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,10 @@
 import asyncio
 import multiprocessing
 import os
-import resource
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from http import HTTPStatus
 from itertools import repeat
 from multiprocessing.connection import Connection
@@ -17,10 +16,10 @@ import aiohttp
 import msgspec
 import uvloop
 
-from framework.engine.process import die_with_parent
 from framework.errors import PartitaError
 from framework.measure.endpoint import CALL_SECONDS, Endpoint
 from framework.measure.workloads import Request
+from framework.processes import allow_many_connections, die_with_parent
 
 CLIENTS_PER_PROCESS = 64  # with more, the time to read their streams shows in the figures
 FORK_SECONDS = 0.2
@@ -63,7 +62,7 @@ def send(
     arrivals: Sequence[float] | None = None,
 ) -> list[Timing]:
     """In a closed loop of `clients`, or with `arrivals` on time, however many are in flight."""
-    _allow_many_connections()
+    allow_many_connections()
     streamed = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     bodies = (msgspec.json.encode(streamed | each.fields) for each in requests)
     calls = list(map(_Call, requests, bodies, arrivals or repeat(None)))
@@ -166,9 +165,3 @@ def _read_usage(timing: Timing, tail: bytes, request: Request, endpoint: Endpoin
             f"asked for {request.forced_tokens} tokens with ignore_eos, "
             f"and got {usage.completion_tokens}"
         )
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

@@ -17,9 +17,10 @@ from framework.config.compose import Origin
 from framework.config.convert import SECRET_KEYS
 from framework.errors import ConfigError, PartitaError
 from framework.measure.endpoint import Endpoint
+from framework.processes import import_path
 
 PROGRAM = """\
-from framework.engine.process import die_with_parent
+from framework.processes import die_with_parent
 die_with_parent({parent})
 from framework.cli import main
 main()
@@ -34,11 +35,9 @@ def command(
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """`keys` travel in the environment, which other users' process lists do not show."""
     flags = [f"--config-dir={folder}" for folder in origin.config_dirs]
-    # With -P and our own search path, the child imports what this process would.
-    search_path = (os.path.join(origin.folder, entry) for entry in sys.path)
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", PROGRAM.format(parent=os.getpid()), *flags, *origin.overrides],
-        env={**os.environ, **keys, "PYTHONPATH": os.pathsep.join(search_path)},
+        env={**os.environ, **keys, "PYTHONPATH": import_path(origin.folder)},
         cwd=origin.folder,
         stdout=log,
         stderr=log,

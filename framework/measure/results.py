@@ -55,3 +55,7 @@ class Result(Struct, frozen=True, kw_only=True):
     load: Load | None = None  # after a search, at the highest rate that met the target
     search: list[Load] = []
     accuracy: Accuracy | None = None
+
+    @property
+    def goodput_per_gpu(self) -> float | None:
+        return self.load.goodput_tok_s / self.gpus if self.load else None

@@ -9,9 +9,9 @@ from typing import Any
 
 from framework.config.measuring import WorkloadConfig
 from framework.errors import ConfigError
+from framework.files import read_jsonl
 from framework.frontend.chat.messages import Chat
 from framework.frontend.request import Params
-from framework.measure.files import read_jsonl
 
 logger = logging.getLogger(__name__)
 

@@ -1,38 +1,19 @@
-"""Replacing every "auto" of a config with a choice and its reason."""
+"""A config's plan, with the memory that it takes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
 
 from msgspec import structs
 
 from framework.config.schema import Config
-from framework.errors import ConfigError
-from framework.planner.backends import Needs, choose_backend, choose_ops
-from framework.planner.caching import check_cache, host_pages
+from framework.planner.caching import host_pages
+from framework.planner.choices import Choices
 from framework.planner.determinism import made_deterministic
-from framework.planner.formats import Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.memory import Memory, account, format_bytes
-from framework.planner.parallelism import choose_parallelism
-from framework.planner.plan import CachePlan, LoraPlan, ParallelPlan, Plan, SchedulerPlan
-from framework.planner.quantization import choose_quantization
+from framework.planner.plan import Plan
 from framework.planner.source import Source
 from framework.planner.speculation import plan_speculation
 from framework.planner.weights import Layout
-
-T = TypeVar("T")
-Dtype = Literal["float32", "bfloat16", "float16"]
-
-AS_CONFIGURED = "as configured"
-BFLOAT16_MIN_SM = 80
-DEFAULTS = {
-    "cuda": {
-        "cache.page_size": 64,
-        "scheduler.max_batch_tokens": 8192,
-        "scheduler.max_running": 256,
-    },
-    "cpu": {"cache.page_size": 16, "scheduler.max_batch_tokens": 512, "scheduler.max_running": 32},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +46,7 @@ class Assessment:
 
 def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
     """Pure arithmetic: it reads no file, so it is cheap to try on many configs."""
-    choices = _Choices(config, source, hardware)
+    choices = Choices(config, source, hardware)
     layout = choices.layout()
     plan = choices.plan(layout)
     if config.deterministic:
@@ -85,184 +66,3 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
         reasons = plan.reasons | {"model.max_len": "all that the KV pool holds"}
         plan = structs.replace(plan, max_len=plan.cache.pool_tokens, reasons=reasons)
     return Assessment(plan=plan, source=source, hardware=hardware, layout=layout, memory=memory)
-
-
-class _Choices:
-    def __init__(self, config: Config, source: Source, hardware: Hardware) -> None:
-        self.config, self.source, self.hardware = config, source, hardware
-        self.reasons = {"device": hardware.reason}
-        self.dtype = self._dtype()
-
-    def layout(self) -> Layout:
-        quantization, format, self.reasons["quant"] = choose_quantization(
-            self.config, self.source, self.hardware, self.dtype
-        )
-        layout = Layout(self.source.architecture, quantization, format, self.dtype)
-        layout.check_fused_parts()
-        return layout
-
-    def plan(self, layout: Layout) -> Plan:
-        config, model = self.config, self.config.model
-        parallel, reasons = choose_parallelism(config, layout, self.hardware)
-        self.reasons |= reasons
-        cache = self._cache()
-        return Plan(
-            checkpoint=self.source.checkpoint,
-            # The preset's own path, so that clients need not change with `quant`.
-            served_name=model.served_name or (model.preset or self.source.checkpoint).path,
-            device=self.hardware.device,
-            dtype=self.dtype,
-            memory_fraction=config.memory_fraction,
-            seed=config.seed,
-            cache_dir=config.cache_dir,
-            quantization=layout.quantization,
-            **self._backends(layout, cache, parallel),
-            max_len=self._max_len(cache),
-            cache=cache,
-            scheduler=self._scheduler(),
-            parallel=parallel,
-            reasons=self.reasons,
-        )
-
-    def _because(self, key: str, value: T, reason: str) -> T:
-        self.reasons[key] = reason
-        return value
-
-    def _or_default(self, key: str, value: int | None) -> int:
-        if value is not None:
-            return self._because(key, value, AS_CONFIGURED)
-        where = "a GPU" if self.hardware.gpu else "the CPU"
-        return self._because(key, DEFAULTS[self.hardware.device][key], f"the default on {where}")
-
-    def _dtype(self) -> Dtype:
-        asked, values = self.config.dtype, self.source.checkpoint.config
-        too_old = self.hardware.why_older_than(BFLOAT16_MIN_SM)
-        if asked == "bfloat16" and too_old:
-            raise ConfigError(f"dtype=bfloat16 {too_old}")
-        dtype: Dtype
-        if asked != "auto":
-            dtype, reason = asked, AS_CONFIGURED
-        elif not self.hardware.gpu:
-            dtype, reason = "float32", "the default on the CPU"
-        elif (values.get("dtype") or values.get("torch_dtype")) == "float16":
-            dtype, reason = "float16", "as the checkpoint is"
-        elif too_old:
-            dtype, reason = "float16", f"bfloat16 {too_old}"
-        else:
-            dtype, reason = "bfloat16", "the checkpoint's range, in 16 bits"
-        return self._because("dtype", dtype, reason)
-
-    def _backends(self, layout: Layout, cache: CachePlan, parallel: ParallelPlan) -> dict[str, Any]:
-        config = self.config
-        needs = Needs(
-            architecture=layout.architecture,
-            hardware=self.hardware,
-            dtype=self.dtype,
-            quantization=layout.quantization,
-            page_size=cache.page_size,
-            fp8_cache=cache.fp8,
-            speculation=self.source.speculation is not None,
-            parallel=parallel,
-        )
-        chosen = {"ops": choose_ops(needs)}
-        for group in ("attention", "moe", "sampler"):
-            option, known = getattr(config, group), getattr(config.catalog, group)
-            chosen[group] = choose_backend(group, option, known, needs)
-        lora = config.lora
-        if lora.target:
-            chosen["lora"] = choose_backend("lora", lora, {}, needs)
-        elif lora.adapters:
-            name = "triton" if self.hardware.gpu else "torch"
-            raise ConfigError(f"lora.adapters needs a backend; use lora={name}")
-        self.reasons |= {group: each.reason for group, each in chosen.items()}
-        eager = {g: f"{g}={c.backend.name}" for g, c in chosen.items() if not c.capturable}
-        if not layout.architecture.mixtures:
-            self.reasons["moe"] = "unused: the model has no experts"
-            eager.pop("moe", None)
-        if parallel.decode_dispatcher == "all_to_all":
-            eager["parallel"] = "parallel.dispatcher=all_to_all"
-
-        if not config.cuda_graphs:
-            graphs = self._because("cuda_graphs", False, AS_CONFIGURED)
-        elif not self.hardware.gpu:
-            graphs = self._because("cuda_graphs", False, "they need a GPU")
-        elif eager:
-            why = f"{' and '.join(eager.values())} cannot be captured"
-            graphs = self._because("cuda_graphs", False, why)
-        else:
-            graphs = self._because("cuda_graphs", True, "every backend can be captured")
-        fields: dict[str, Any] = {group: each.backend for group, each in chosen.items()}
-        if lora.target:
-            fields["lora"] = LoraPlan(
-                backend=fields["lora"],
-                slots=lora.slots,
-                max_rank=lora.max_rank,
-                adapters=lora.adapters,
-            )
-        return fields | {"cuda_graphs": graphs}
-
-    def _cache(self) -> CachePlan:
-        cache = self.config.cache
-        check_cache(cache, self.config.scheduler.order)
-        page, pool = self._or_default("cache.page_size", cache.page_size), cache.pool_tokens
-        if pool is None:
-            reason = "what weights and workspace leave" if self.hardware.gpu else "a share of RAM"
-        elif pool < max(page, 2):
-            raise ConfigError(
-                f"cache.pool_tokens={pool} is less than a page; use {max(page, 2)} or more"
-            )
-        else:
-            reason = "rounded down to whole pages" if pool % page else AS_CONFIGURED
-            pool -= pool % page
-        self.reasons["cache.pool_tokens"] = reason
-        fp8 = cache.dtype == "fp8"
-        if fp8 and (why := Fp8.why_unsupported(self.hardware)):
-            raise ConfigError(f"cache.dtype=fp8 {why}; use cache.dtype=auto")
-        return CachePlan(
-            reuse_prefixes=cache.reuse_prefixes,
-            fp8=fp8,
-            page_size=page,
-            pool_tokens=pool,
-            eviction=cache.eviction,
-            write_policy=cache.write_policy,
-            events=cache.events,
-        )
-
-    def _max_len(self, cache: CachePlan) -> int:
-        asked, limit = self.config.model.max_len, self.source.architecture.max_positions
-        if asked is None:
-            return self._because("model.max_len", limit, "the model's context")
-        if asked > limit:
-            raise ConfigError(
-                f"model.max_len={asked} is beyond the model's context; use model.max_len={limit}, "
-                "or extend the context with rope_scaling in model.config_overrides"
-            )
-        if cache.pool_tokens is not None and asked > cache.pool_tokens:
-            pages = -(-asked // cache.page_size)
-            raise ConfigError(
-                f"model.max_len={asked} is more than the KV pool holds; use "
-                f"model.max_len={cache.pool_tokens} or cache.pool_tokens={pages * cache.page_size}"
-            )
-        return self._because("model.max_len", asked, AS_CONFIGURED)
-
-    def _scheduler(self) -> SchedulerPlan:
-        asked = self.config.scheduler
-        tokens = self._or_default("scheduler.max_batch_tokens", asked.max_batch_tokens)
-        running = self._or_default("scheduler.max_running", asked.max_running)
-        if running > tokens:
-            why = "each running request takes a token a step"
-            if asked.max_running is None:
-                running = self._because("scheduler.max_running", tokens, why)
-            elif asked.max_batch_tokens is None:
-                tokens = self._because("scheduler.max_batch_tokens", running, why)
-            else:
-                raise ConfigError(
-                    f"scheduler.max_running={running} exceeds scheduler.max_batch_tokens, and "
-                    f"{why}; use scheduler.max_running={tokens}"
-                )
-        return SchedulerPlan(
-            max_batch_tokens=tokens,
-            max_running=running,
-            watchdog_seconds=asked.watchdog_seconds,
-            order=asked.order,
-        )

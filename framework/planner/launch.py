@@ -1,11 +1,10 @@
 """Several nodes: reading torchrun's environment, and comparing the nodes' plans."""
 
 import os
-from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
+from framework.config.tree import leaves
 from framework.errors import ConfigError
 from framework.planner.plan import Launch, Plan
 
@@ -64,8 +63,8 @@ def check_launch(launch: Launch, ranks: int) -> None:
 
 
 def check_same(first: Plan, other: Plan) -> None:
-    ours, theirs = (dict(_leaves(msgspec.to_builtins(plan))) for plan in (first, other))
-    paths = dict.fromkeys([*ours, *theirs])
+    ours, theirs = (dict(leaves(msgspec.to_builtins(plan))) for plan in (first, other))
+    paths = [path for path in ours | theirs if not path.startswith(OWN_TO_A_NODE)]
     differing = [path for path in paths if ours.get(path) != theirs.get(path)]
     if not differing:
         return
@@ -83,11 +82,3 @@ def check_same(first: Plan, other: Plan) -> None:
         f"the nodes disagree on {key}: it is {one} in torchrun's process 0, and {two} in process "
         f"{other.launch.index}; give every node the same value"
     )
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        elif not f"{prefix}{name}".startswith(OWN_TO_A_NODE):
-            yield f"{prefix}{name}", value

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from framework.config.schema import Config
-from framework.planner.assessment import AS_CONFIGURED, Assessment
+from framework.planner.assessment import Assessment
+from framework.planner.choices import AS_CONFIGURED
 from framework.planner.declarations import declared
 from framework.planner.memory import format_bytes
 from framework.planner.plan import ParallelPlan, Quantization

@@ -19,8 +19,8 @@ MOST_FINALISTS = 4
 
 
 def objective(result: Result) -> float:
-    if result.load:
-        return result.load.goodput_tok_s / result.gpus
+    if result.goodput_per_gpu is not None:
+        return result.goodput_per_gpu
     assert result.accuracy
     return result.accuracy.perplexity if result.accuracy.kl is None else result.accuracy.kl
 

@@ -13,8 +13,9 @@ from framework.config.compose import Composed
 from framework.config.overrides import as_override
 from framework.config.saving import as_recipe
 from framework.errors import ConfigError
+from framework.files import write_json, write_whole
 from framework.measure.endpoint import printable
-from framework.measure.files import digest, write_json, write_whole
+from framework.measure.identity import digest
 from framework.measure.summary import accuracy_fault
 from framework.sweep.ranking import OBJECTIVES, finalists, objective, rank
 from framework.sweep.records import Ranking, Sweep, claim

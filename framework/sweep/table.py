@@ -49,14 +49,10 @@ def _field(path: str, divisor: float = 1) -> Callable[[Result], float | None]:
     return read
 
 
-def _goodput(result: Result) -> float | None:
-    return result.load.goodput_tok_s / result.gpus if result.load else None
-
-
 COLUMNS = {
     column.name: column
     for column in (
-        Column("goodput_tok_s_per_gpu", "Goodput", "tok/s/GPU", ",.0f", _goodput),
+        Column("goodput_tok_s_per_gpu", "Goodput", "tok/s/GPU", ",.0f", _field("goodput_per_gpu")),
         Column("output_tok_s", "Output", "tok/s", ",.0f", _field("load.output_tok_s")),
         Column("prompt_tok_s", "Prompt", "tok/s", ",.0f", _field("load.prompt_tok_s")),
         Column("rate", "Rate", "req/s", ".3g", _field("load.rate")),

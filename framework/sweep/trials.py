@@ -18,9 +18,10 @@ from framework.config.convert import SECRET_KEYS, convert
 from framework.config.describe import as_values
 from framework.config.tree import leaves
 from framework.errors import ConfigError, PartitaError
+from framework.files import check_distinct
 from framework.measure.accuracy import Examiner, Scoring, plan_reference
 from framework.measure.endpoint import printable
-from framework.measure.files import check_distinct, digest, stamp
+from framework.measure.identity import digest, stamp
 from framework.measure.launch import command
 from framework.measure.machine import describe_machine
 from framework.planner.plan import Checkpoint, Plan

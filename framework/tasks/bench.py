@@ -11,9 +11,9 @@ from framework.config.compose import Composed
 from framework.config.convert import convert
 from framework.config.overrides import read_assignments
 from framework.errors import ConfigError
+from framework.files import check_distinct, write_json
 from framework.measure.accuracy import SCORING_SERVER, Examiner, Scoring
 from framework.measure.endpoint import Endpoint
-from framework.measure.files import check_distinct, write_json
 from framework.measure.launch import serve
 from framework.measure.machine import count_gpus, describe_machine, gpu_bytes_in_use, resident_bytes
 from framework.measure.results import Result

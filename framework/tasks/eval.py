@@ -4,8 +4,8 @@ from pathlib import Path
 
 from framework.config.compose import Composed
 from framework.config.convert import convert
+from framework.files import check_distinct, write_json
 from framework.measure.accuracy import SCORING_SERVER, Examiner, Scoring
-from framework.measure.files import check_distinct, write_json
 from framework.measure.launch import serve
 from framework.measure.machine import describe_machine
 from framework.measure.results import Result

@@ -12,6 +12,7 @@ from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.factory.nodes import plan_or_relay
 from framework.factory.service import Service
+from framework.files import write_whole
 from framework.frontend.decoding import check_plain
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
@@ -85,10 +86,7 @@ async def _answer_prompt(config: Config, plan: Plan, options: Options) -> None:
     finally:
         await service.close()
     if config.output:
-        try:
-            Path(config.output).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(f"output={config.output}: {error.strerror}") from None
+        write_whole(Path(config.output), text.encode())
 
 
 async def _print_reply(frontend: Frontend, prompt: str, options: Options) -> str:

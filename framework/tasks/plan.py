@@ -1,11 +1,11 @@
 """`task=plan`: what would run, whether it fits, and how fast it could be."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from framework.config.schema import Config
-from framework.errors import ConfigError, PartitaError
+from framework.errors import ConfigError
+from framework.files import write_json
 from framework.planner.planning import Refusal, check
 from framework.planner.report import as_text, as_values
 
@@ -28,9 +28,5 @@ def run(config: Config) -> None:
 
 
 def _save(output: str | None, values: dict[str, Any]) -> None:
-    if output is None:
-        return
-    try:
-        Path(output).write_text(json.dumps(values, indent=2) + "\n")
-    except OSError as error:
-        raise PartitaError(f"output={output} cannot be written: {error.strerror}") from None
+    if output:
+        write_json(Path(output), values)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 import socket
 import time
@@ -16,6 +15,7 @@ from framework.config.schema import Config
 from framework.factory.nodes import plan_or_relay
 from framework.factory.service import Service
 from framework.planner.plan import Plan
+from framework.processes import allow_many_connections
 from framework.protocol import EngineLink
 from framework.server.ports import is_loopback, listen, url_of
 
@@ -34,7 +34,7 @@ def run(config: Config) -> None:
 
 async def serve(config: Config, plan: Plan, link: EngineLink | None = None) -> None:
     server = config.server
-    _allow_many_connections()
+    allow_many_connections()
     async with contextlib.AsyncExitStack() as cleanup:
         bound = cleanup.enter_context(listen(server.host, server.port, "server.port"))
         bound_for_metrics = None
@@ -129,10 +129,3 @@ class _Signals:
             self.at_once.set_result(None)
         if not self.gently.done():
             self.gently.set_result(None)
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is below the queue's size."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

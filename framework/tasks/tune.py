@@ -8,9 +8,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from framework.config.convert import convert
-from framework.config.schema import Config, Count, Positive, Section
+from framework.config.schema import Config
+from framework.config.values import Count, Positive, Section
 from framework.errors import ConfigError
-from framework.measure.files import write_json
+from framework.files import write_json
 from framework.planner.planning import check
 from framework.tuning.compilers import Compilers
 

@@ -5,10 +5,10 @@ import selectors
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
-ROOT = Path(__file__).resolve().parents[2]
+from framework.processes import import_path
+
 Worker = subprocess.Popen[bytes]
 
 
@@ -21,14 +21,14 @@ class Compilers:
         self._busy: dict[Worker, bytes] = {}
 
     def _start(self) -> Worker:
-        path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+        own = {"PYTHONPATH": import_path(), "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "framework.tuning.worker", self._cache_dir],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # a failed pass prints pages of IR
             bufsize=0,
-            env=os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"},
+            env=os.environ | own,
             process_group=0,  # Ctrl-C is for the parent
         )
 

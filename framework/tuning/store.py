@@ -1,9 +1,8 @@
 """The tables that a search writes, which are also its record of what is done."""
 
-import os
 from pathlib import Path
 
-from framework.errors import PartitaError
+from framework.files import write_whole
 from kernels.gemm.tile import Tiles
 from kernels.gemm.tuned import TRITON, Entry, Shape, StoredTiles, Table, device_label, read_table
 
@@ -29,9 +28,4 @@ class Store:
 
     def _write(self, table: Table) -> None:
         """A server that starts meanwhile sees the old table or the new one."""
-        file, draft = self.folder / table.file_name, self.folder / f".draft.{os.getpid()}"
-        try:
-            draft.write_bytes(table.encode())
-            draft.replace(file)
-        except OSError as error:
-            raise PartitaError(f"{file} cannot be written: {error.strerror}") from None
+        write_whole(self.folder / table.file_name, table.encode())

@@ -10,7 +10,7 @@ from framework.frontend.defaults import Defaults
 from framework.frontend.frontend import Frontend
 from framework.frontend.model import ServedModel
 from framework.frontend.tokenizer import Tokenizer
-from framework.protocol import Output, Progress, Ready, Stats, Submit
+from framework.protocol import Output, Progress, Ready, Reply, Stats, Submit
 from tests.support.checkpoints import write_tokenizer
 
 EOS_ID, VOCABULARY = 1, 352
@@ -46,9 +46,9 @@ class ScriptedEngine:
     def send(self, command):
         self.commands.append(command)
 
-    async def control(self, operation, argument=""):
+    async def ask(self, operation, argument="", payload=b""):
         self.commands.append((operation, argument))
-        return self.refusal
+        return Reply(0, self.refusal)
 
     @property
     def last(self):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from framework.errors import CheckpointError
-from framework.measure.files import write_json
+from framework.files import write_json
 from framework.measure.results import Load, Percentiles, Result
 
 KILLED, FAULTY, STUCK = 1, 2, 3

@@ -1,6 +1,5 @@
 """Reading a file of requests, and writing results so that a rerun can go on from them."""
 
-import codecs
 import hashlib
 import logging
 import os
@@ -12,14 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from framework.errors import ConfigError, PartitaError
+from framework.files import read_as_utf8, write_whole
 
 logger = logging.getLogger(__name__)
 
-# UTF-32's marks start like UTF-16's, so they are tried first.
-_MARKED_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _RECORD_START = b'{"index":'
 _PADDING = re.compile(rb"\A(?:\s|\xef\xbb\xbf)+")  # files joined by `cat` have a BOM each
 
@@ -41,15 +36,7 @@ class _Written(msgspec.Struct):
 
 
 def read_lines(path: Path) -> list[Line]:
-    try:
-        data = path.read_bytes()
-        for encoding, marks in _MARKED_ENCODINGS.items():
-            if data.startswith(marks):
-                data = data.decode(encoding).encode()
-    except OSError as error:
-        raise ConfigError(f"input={path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"input={path} is not valid {error.encoding}; save it as UTF-8") from None
+    data = read_as_utf8(path, "input")
     if b"\0" in data[:4096]:
         raise ConfigError(f"input={path} is not UTF-8 text; give an uncompressed JSONL file")
     trimmed = (_PADDING.sub(b"", line).rstrip(b" \t\x1a") for line in data.splitlines())
@@ -103,10 +90,8 @@ class ResultFile:
         """Put these in the places of their earlier records, all at once."""
         assert self._path
         new = {record["index"]: self._encode(record) for record in records}
-        draft = self._path.with_name(f".{self._path.name}.new")
-        with self._path.open("rb") as earlier, draft.open("wb") as file:
-            file.writelines(new.get(index, line) for index, line in enumerate(earlier))
-        draft.replace(self._path)
+        with self._path.open("rb") as earlier:
+            write_whole(self._path, b"".join(new.get(at, line) for at, line in enumerate(earlier)))
         self._file.close()
         self._file = self._path.open("ab")
 

@@ -1,8 +1,8 @@
 """Reading users' text and JSONL files, and writing results."""
 
 import codecs
-import hashlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,22 @@ MARKED_ENCODINGS = {
 }
 
 
-def read_text(path: str, key: str) -> str:
-    """`key` is the config key that named the file."""
+def read_as_utf8(path: str | Path, key: str) -> bytes:
+    """`key` is the config key that named the file. Bytes with no other mark are left unchecked."""
     try:
         data = Path(path).read_bytes()
         marked = (name for name, marks in MARKED_ENCODINGS.items() if data.startswith(marks))
-        text = data.decode(next(marked, "utf-8"))
+        return data.decode(encoding).encode() if (encoding := next(marked, None)) else data
     except OSError as error:
         raise ConfigError(f"{key}={path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{key}={path} is not valid {error.encoding}; save it as UTF-8") from None
+
+
+def read_text(path: str, key: str) -> str:
+    data = read_as_utf8(path, key)
+    try:
+        text = data.decode()
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ConfigError(f"{key}={path}, line {line}: not UTF-8; save it as UTF-8") from None
@@ -60,25 +68,19 @@ def write_whole(path: Path, data: bytes) -> None:
             path.write_bytes(data)
             return
         path = path.resolve()
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_bytes(data)
-        draft.replace(path)
+        # Not named by process id: containers that share a volume have the same ones.
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
         raise PartitaError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def write_json(path: Path, value: Any) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
-
-
-def digest(*values: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:16]
-
-
-def stamp(folder: Path, *patterns: str) -> list[tuple[str, int, int]]:
-    """What changes when one of these files does, without reading them."""
-    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def check_distinct(output: str | None, *inputs: str | None) -> None:
