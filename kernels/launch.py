@@ -3,22 +3,37 @@
 import dataclasses
 import functools
 import os
-import shutil
-import tempfile
+import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.jit import JITCallable
 
 _rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
 _invariant = ContextVar("invariant", default=False)
+
+
+def _parse_in_turn() -> None:
+    """Kernels compile in threads, where `ast.parse` fails at random (CPython's gh-106905)."""
+    parse, lock = JITCallable.parse, threading.Lock()
+
+    def parse_alone(kernel: JITCallable) -> Any:
+        with lock:
+            return parse(kernel)
+
+    JITCallable.parse = parse_alone
+
+
+if sys.version_info < (3, 11, 8):
+    _parse_in_turn()
 
 
 class Chip(NamedTuple):
@@ -117,20 +132,3 @@ def load_kernels(kernels: list[Any]) -> None:
 
 def warps_for(elements: int, per_thread: int = 16) -> int:
     return min(16, max(1, triton.next_power_of_2(elements) // (32 * per_thread)))
-
-
-def use_cache_folder(folder: Path) -> bool:
-    """Keep compiled kernels in `folder`. If it is read-only, work on a copy and return False."""
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    writable = os.access(folder, os.W_OK)
-    if not writable:
-        copy = Path(tempfile.mkdtemp(prefix="partita-kernels-"))
-        if folder.is_dir():
-            shutil.copytree(folder, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
-            for inner in (copy, *copy.iterdir()):
-                inner.chmod(0o700)
-        folder = copy
-    triton.knobs.cache.dir = str(folder)
-    triton.knobs.compilation.store_binary_only = True
-    return writable

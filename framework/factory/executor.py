@@ -105,7 +105,8 @@ def _start_on_gpu(
     world: "World | None",
 ) -> Runner:
     from framework.runner.tuned_tables import tuned_tables  # these import Triton
-    from kernels.launch import load_kernels, rehearsal, set_batch_invariance, use_cache_folder
+    from kernels.compiling import use_cache_folder
+    from kernels.launch import load_kernels, rehearsal, set_batch_invariance
 
     def least(number: int) -> int:
         return min(world.everyone.share_numbers(number)[0]) if world else number
@@ -113,14 +114,12 @@ def _start_on_gpu(
     set_batch_invariance(plan.deterministic)
     folder = Path(plan.cache_dir, "triton")
     if not use_cache_folder(folder):
-        logger.warning("cache_dir %s cannot be written to, so new kernels are not kept", folder)
+        logger.warning("cache_dir %s cannot be written to, so new kernels are not shared", folder)
     free_at_start = torch.cuda.mem_get_info()[0]
-    backends = (plan.attention, plan.moe, *([plan.lora.backend] if plan.lora else []))
-    capturable = all(backend.name != "torch" for backend in backends)
-    runner = build_runner(plan, device, group, padded=capturable, world=world)
+    runner = build_runner(plan, device, group, padded=plan.padded_steps, world=world)
     name, quiet = torch.cuda.get_device_name(device), bool(world and world.rank)
     with tuned_tables(plan.cache_dir, name, quiet), rehearsal() as kernels:
-        if capturable:
+        if plan.padded_steps:
             warm_up.rehearse(runner)
         watch.lap("rehearsal")
         torch.cuda.synchronize()

@@ -121,6 +121,7 @@ class Choices:
         if not layout.architecture.mixtures:
             self.reasons["moe"] = "unused: the model has no experts"
             eager.pop("moe", None)
+        padded = bool(self.hardware.gpu) and eager.keys() <= {"sampler"}
         if parallel.decode_dispatcher == "all_to_all":
             eager["parallel"] = "parallel.dispatcher=all_to_all"
 
@@ -141,7 +142,7 @@ class Choices:
                 max_rank=lora.max_rank,
                 adapters=lora.adapters,
             )
-        return fields | {"cuda_graphs": graphs}
+        return fields | {"cuda_graphs": graphs, "padded_steps": padded}
 
     def _cache(self) -> CachePlan:
         cache = self.config.cache

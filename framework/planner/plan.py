@@ -163,6 +163,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     seed: int
     cache_dir: str
     cuda_graphs: bool
+    padded_steps: bool = False  # to a few shapes, whose kernels are compiled at start-up
     deterministic: bool = False
     quantization: Quantization
     ops: Backend  # norms, rope, activations and dense products

@@ -15,7 +15,8 @@ from kernels.gemm.tile import Tiles
 from kernels.gemm.tiling import dense_rules, expert_rules
 from kernels.gemm.tuned import Shape
 from kernels.launch import rehearsal
-from kernels.moe.fused import Grouping, _experts, expert_product, group_pairs
+from kernels.moe.fused import _experts, expert_product
+from kernels.moe.grouping import Grouping, group_pairs
 from kernels.norm.fused import add_norm
 from kernels.operands import CODE_LIMITS, CODE_TYPES, Activations, Encoding, Matrix, scale_columns
 from kernels.routing.reference import NO_EXPERT

@@ -19,8 +19,8 @@ from framework.tuning.products import Product
 from framework.tuning.search import Search
 from framework.tuning.store import Store
 from framework.tuning.survey import find_products
+from kernels.compiling import use_cache_folder
 from kernels.gemm.tuned import MOST_TOKENS, step_of
-from kernels.launch import use_cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,34 +7,16 @@ from pathlib import Path
 
 import msgspec
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
 from framework.tuning.products import Job, Operands, Weights, compile_kernels
-from kernels.launch import use_cache_folder
-
-
-class _Driver:
-    """As much of a driver as compiling asks for."""
-
-    def __init__(self, sm: int) -> None:
-        self._target = GPUTarget("cuda", sm, 32)
-
-    def get_current_target(self) -> GPUTarget:
-        return self._target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
+from kernels.compiling import compile_for, use_cache_folder
 
 
 def _compile(job: Job) -> None:
     if job.sm >= 90:  # `chip()` then stands in an H100, and spares us CUDA's start-up
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    triton.runtime.driver.set_active(_Driver(job.sm))
+    compile_for(job.sm)
     weights = Weights(job.product, torch.device("meta"))
     for kernel in compile_kernels(lambda: Operands(weights, job.tokens).run(job.tiles)):
         if kernel.metadata.shared > job.shared_bytes:

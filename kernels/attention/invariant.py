@@ -9,18 +9,17 @@ from torch import Tensor
 
 from kernels.attention.flash import ITEM_FIELDS, Items, Keys, Results, Tiles, flash
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
+from kernels.attention.tiling import cramped_tiles
 from kernels.attention.work_list import prefill_spans, write_items
 from kernels.gemm.per_head import per_head_product
-from kernels.launch import chip
 
 HEADER = 8  # words: the items in use, then the live tokens, each on a 16-byte boundary
 
 
 class Backend:
     def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.tiles = geometry, Tiles(64, 64, 8 if geometry.latent else 4, 2)
-        if geometry.dtype.itemsize == 4 or chip().shared_bytes < 200 * 1024:
-            self.tiles = Tiles(16, 16 if geometry.head_dim > 128 else 32, 4, 2)
+        self.geometry = geometry
+        self.tiles = cramped_tiles(geometry) or Tiles(64, 64, 8 if geometry.latent else 4, 2)
         self._tile_tokens = self.tiles.tokens(geometry.heads // geometry.kv_heads)
 
     def captures(self, shape: Shape) -> bool:
@@ -28,9 +27,8 @@ class Backend:
 
     def words(self, shape: Shape) -> int:
         sequences = min(shape.tokens, self.geometry.max_sequences)
-        return HEADER + (sequences + (shape.tokens - sequences) // self._tile_tokens) * len(
-            ITEM_FIELDS
-        )
+        items = sequences + (shape.tokens - sequences) // self._tile_tokens
+        return HEADER + items * len(ITEM_FIELDS)
 
     def plan(self, shape: Shape, sequences: Sequences, words: np.ndarray) -> None:
         spans = prefill_spans(sequences._replace(decodes=0), self._tile_tokens, "all")

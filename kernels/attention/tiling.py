@@ -15,10 +15,16 @@ class Tiling(NamedTuple):
     wide_programs: int
 
 
+def cramped_tiles(geometry: Geometry) -> Tiles | None:
+    """For float32, and for chips with less shared memory than Hopper. None for the others."""
+    if geometry.dtype.itemsize == 4 or chip().shared_bytes < 200 * 1024:
+        return Tiles(16, 16 if geometry.head_dim > 128 else 32, 4, 2)
+    return None
+
+
 def choose_tiling(geometry: Geometry, shape: Shape) -> Tiling:
     processors, long = chip().processors, shape.tokens > 2048
-    if geometry.dtype.itemsize == 4 or chip().shared_bytes < 200 * 1024:
-        small = Tiles(16, 16 if geometry.head_dim > 128 else 32, 4, 2)
+    if small := cramped_tiles(geometry):
         large = Tiles(64, 32, 4, 2, peel=True) if geometry.dtype.itemsize == 2 else small
         return Tiling(small, small if geometry.latent else large, large, 2 * processors, processors)
     prefill = Tiles(64, 64, 4, 2, peel=True, tma=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernels.gemm.tile import Tiles, tile_order
 from kernels.launch import await_inputs, chip, launch
-from kernels.moe.fused import Grouping, _find_tile, group_pairs
+from kernels.moe.grouping import Grouping, find_tile, group_pairs
 from kernels.nvfp4.tile import choose_tiles, prepare, tile_product
 from kernels.operands import Activations, Matrix
 
@@ -62,10 +62,7 @@ def _nvfp4_experts(
     tile, column = tile_order(row_tiles, outputs, P)
     lanes = tl.arange(0, P.m)
     await_inputs(OVERLAP)
-    if counts is None:
-        expert, place, first_row = tl.load(ids + tile), 0, tile
-    else:
-        expert, place, first_row = _find_tile(tile, counts, experts, E, P)
+    expert, place, first_row = find_tile(tile, ids, counts, experts, E, P)
     if (expert < 0) | (expert >= experts):
         return
     if counts is None:
@@ -146,10 +143,7 @@ def expert_product(
     tokens, choices = grouping.ids.shape
     pairs, outputs = tokens * choices, height // 2 if activation else height
     out = (x.new_zeros if zeroed else x.new_empty)((pairs, outputs))
-    row_tiles = pairs
-    if grouping.counts is not None:
-        busy = min(experts, pairs)
-        row_tiles = min(busy + (pairs - busy) // tiles.m, busy * triton.cdiv(tokens, tiles.m))
+    row_tiles = grouping.row_tiles(experts, tiles.m)
     tensors, variant = prepare(x, weight, tiles, activation)
     launch(
         _nvfp4_experts,

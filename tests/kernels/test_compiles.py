@@ -1,30 +1,38 @@
 """The interpreter accepts code that the compiler does not, so compile for an H100 without one."""
 
+import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 
-def compile_for_hopper(overrides):
-    """Compile every kernel of this config, and return (name, shared bytes) for each."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+def in_compiling_process(program, *arguments, **variables):
+    """Triton decides between its interpreter and its compiler as kernels are defined."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.getcwd()} | variables
+    command = [sys.executable, __file__, program.__name__, *map(str, arguments)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout)
 
+
+def compile_for_hopper(*overrides):
+    """Compile every kernel of this config, and return (name, shared bytes) for each."""
     from framework.config.compose import compose
     from framework.factory.model import build_runner
     from framework.parallel.group import Group
     from framework.planner.planning import check
     from framework.runner.warm_up import rehearse
+    from kernels.compiling import compile_for
     from kernels.launch import rehearsal
 
-    class Driver:
-        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
-
-    triton.runtime.driver.set_active(Driver())
+    compile_for(90)
     plan = check(compose(["hardware=h100", "model.weights=random", *overrides])).plan
     runner = build_runner(plan, torch.device("meta"), Group(), padded=True)
     with rehearsal() as kernels:
@@ -44,15 +52,71 @@ def compile_for_hopper(overrides):
     ],
 )
 def test_kernels_compile_and_fit_in_shared_memory(overrides):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.getcwd()}
-    command = [sys.executable, __file__, *overrides.split()]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    kernels = [line.split() for line in run.stdout.splitlines()]
+    kernels = in_compiling_process(compile_for_hopper, *overrides.split())
     assert {"_flash", "_dense", "_draw"} <= {name for name, _ in kernels}
-    assert max(int(shared) for _, shared in kernels) <= 227 * 1024
+    assert max(shared for _, shared in kernels) <= 227 * 1024
+
+
+def parse_in_threads():
+    """Garbage whose finaliser lets another thread in, in the middle of a parse."""
+    from kernels.gemm.tile import tile_product
+
+    class Litter:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(0.001)
+
+    def parse(depth):
+        if depth:
+            return parse(depth - 1)
+        Litter()
+        return tile_product.parse().body[0].name
+
+    with ThreadPoolExecutor(4) as pool:
+        return sorted(set(pool.map(parse, range(100))))
+
+
+def test_kernels_can_be_parsed_in_several_threads():
+    assert in_compiling_process(parse_in_threads) == ["tile_product"]
+
+
+def compile_into(folder, access, *widths):
+    """Whether the folder could be written to, and for each kernel whether it was found."""
+    import triton
+
+    from kernels.activation.fused import gated
+    from kernels.compiling import compile_for, use_cache_folder
+    from kernels.launch import rehearsal
+
+    hits = []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    # Permissions would not stop root.
+    with patch("os.access", return_value=access == "write"):
+        writable = use_cache_folder(Path(folder))
+    compile_for(90)
+    for width in map(int, widths):
+        with rehearsal():
+            gated(torch.empty(1, width, device="meta"), "silu")
+    return writable, hits
+
+
+def test_a_cache_folder_may_be_shared_or_read_only(tmp_path):
+    folder, scratch = tmp_path / "triton", tmp_path / "tmp"
+    scratch.mkdir()
+
+    def start(access, *widths):
+        return in_compiling_process(compile_into, folder, access, *widths, TMPDIR=str(scratch))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(writable for writable, _ in pool.map(start, ["write"] * 2, [64] * 2))
+    stored = sorted(folder.rglob("*"))
+    assert start("read", 64, 128) == [False, [True, False]]
+    assert start("read", 64, 128) == [False, [True, True]]
+    assert sorted(folder.rglob("*")) == stored
+    assert len(list(scratch.glob("partita-kernels-*"))) == 1
 
 
 if __name__ == "__main__":
-    for name, shared in compile_for_hopper(sys.argv[1:]):
-        print(name, shared)
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -41,8 +41,14 @@ def test_a_gpu_takes_the_checkpoints_16_bit_type(assessed, folder, stored, used)
 )
 def test_graphs_need_capturable_backends(assessed, overrides, graphs):
     plan = assessed(f"hardware=h100 {overrides}").plan
-    assert plan.cuda_graphs is graphs
+    assert plan.cuda_graphs is plan.padded_steps is graphs
     assert ("cannot be captured" in plan.reasons["cuda_graphs"]) is not graphs
+
+
+def test_steps_are_padded_on_a_gpu_even_without_graphs(assessed):
+    assert assessed("hardware=h100 cuda_graphs=false").plan.padded_steps
+    assert not assessed("hardware=h100 lora=torch").plan.padded_steps
+    assert not assessed("hardware=cpu").plan.padded_steps
 
 
 def test_auto_falls_back_but_an_explicit_backend_is_refused(assessed, refused, folder):
