@@ -27,8 +27,6 @@ METADATA = [
 ]
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
-_GGUF = "GGUF, which Partita does not read; use the model's safetensors checkpoint"
-
 
 def read_json(path: str | Path) -> dict[str, Any]:
     try:
@@ -52,19 +50,19 @@ def fetch_metadata(path: str, revision: str | None = None) -> Path:
         if not (folder / "config.json").is_file():
             raise ConfigError(
                 f"model.path={path} has no config.json on the hub; use a repository in "
-                "transformers' layout, with safetensors weights and not GGUF"
+                "transformers' layout, with safetensors weights"
             )
         return folder
     folder = Path(path)
     if folder.suffix == ".gguf":
-        raise ConfigError(f"model.path={path} is {_GGUF}")
+        raise ConfigError(f"model.path={path} is {hub.GGUF}")
     if folder.is_file():
         raise ConfigError(f"model.path={path} is a file; use its folder, {folder.parent}")
     if not folder.is_dir():
         raise ConfigError(f"model.path={path} is neither a folder nor a hub id (owner/name)")
     if not (folder / "config.json").is_file():
         if any(folder.glob("*.gguf")):
-            raise ConfigError(f"model.path={path} holds {_GGUF}")
+            raise ConfigError(f"model.path={path} holds {hub.GGUF}")
         inner = next(folder.rglob("config.json"), None) if "models--" in folder.name else None
         hint = inner.parent if inner else "the folder that holds config.json and the weights"
         raise ConfigError(f"model.path={path} has no config.json; use {hint}")
@@ -87,7 +85,7 @@ def fetch_weights(path: str, revision: str | None = None) -> list[Path]:
         raise CheckpointError(f"{missing[0]} is missing, though {INDEX} names it")
     if missing:
         if any(folder.glob("*.gguf")):
-            raise CheckpointError(f"{path} holds its weights as {_GGUF}")
+            raise CheckpointError(f"{path} holds its weights as {hub.GGUF}")
         pickled = hub.is_id(path) or any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
         advice = "use model.weights=random to run without them"
         if pickled:

@@ -1,13 +1,20 @@
 """The Hugging Face hub, with each of its failures as one sentence."""
 
 import errno
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
-from framework.errors import CheckpointError, ConfigError
+import msgspec
 
+from framework.errors import CheckpointError, ConfigError
+from framework.processes import die_with_parent, import_path
+
+GGUF = "GGUF, which Partita does not read; use the model's safetensors checkpoint"
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -29,11 +36,43 @@ def cached(path: str, revision: str | None, patterns: list[str]) -> Path | None:
     return Path(str(found))
 
 
+class _Outcome(msgspec.Struct):
+    folder: str = ""
+    refusal: str = ""
+    failure: str = ""
+
+
 def download(path: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    """In a process of its own: the client's threads would hold up Ctrl-C until their files end."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+        input=msgspec.json.encode((path, revision, patterns)),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": import_path()},
+        start_new_session=True,  # Ctrl-C is for the parent
+    )
+    if child.returncode:
+        raise CheckpointError(f"the download of {path} ended with status {child.returncode}")
+    outcome = msgspec.json.decode(child.stdout, type=_Outcome)
+    if outcome.refusal:
+        raise ConfigError(outcome.refusal)
+    if outcome.failure:
+        raise CheckpointError(outcome.failure)
+    return Path(outcome.folder)
+
+
+def _fetch(path: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
 
     with _explained(path, revision):
-        return Path(str(snapshot_download(path, revision=revision, allow_patterns=patterns)))
+        folder = Path(str(snapshot_download(path, revision=revision, allow_patterns=patterns)))
+    suffixes = set()
+    if not any(folder.glob("*.safetensors*")):
+        with suppress(Exception):  # offline, with the folder from the cache
+            suffixes = {Path(name).suffix for name in list_repo_files(path, revision=folder.name)}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        raise ConfigError(f"model.path={path} holds {GGUF}")
+    return folder
 
 
 @contextmanager
@@ -69,3 +108,19 @@ def _explained(path: str, revision: str | None) -> Iterator[None]:
             f"{path} is not on disk in full, and the hub cannot be reached "
             f"({type(error.__cause__ or error).__name__}); connect, or use model.path=<folder>"
         ) from None
+
+
+def _main() -> None:
+    die_with_parent(int(sys.argv[1]))
+    try:
+        with redirect_stdout(sys.stderr):
+            outcome = _Outcome(str(_fetch(*msgspec.json.decode(sys.stdin.buffer.read()))))
+    except ConfigError as error:
+        outcome = _Outcome(refusal=str(error))
+    except CheckpointError as error:
+        outcome = _Outcome(failure=str(error))
+    sys.stdout.buffer.write(msgspec.json.encode(outcome))
+
+
+if __name__ == "__main__":
+    _main()

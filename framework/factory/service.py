@@ -13,6 +13,7 @@ from framework.config.schema import Config
 from framework.engine.supervisor import Supervisor
 from framework.errors import PartitaError
 from framework.frontend.errors import CallError, Unavailable
+from framework.frontend.threads import in_daemon_thread
 from framework.planner.plan import Plan
 from framework.protocol import EngineLink, Progress, Ready
 
@@ -51,7 +52,7 @@ class Service:
         from framework.frontend.training import Training
 
         config, plan = self._config, self._plan
-        model = await asyncio.to_thread(_load_model, config, plan)
+        model = await in_daemon_thread(_load_model, config, plan)
         ready = await self._ranks
         if self.failure.done():
             raise self.failure.result()

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any
 
 from msgspec import structs
 
@@ -52,11 +53,11 @@ class Frontend:
         self._ids = itertools.count()
         self._seeds = random.Random()
         self._pacer = Pacer()
-        self._closed: CallError | None = None
+        self._closed: asyncio.Future[CallError] = asyncio.get_running_loop().create_future()
 
     @property
     def healthy(self) -> bool:
-        return self._closed is None and self._link.healthy
+        return not self._closed.done() and self._link.healthy
 
     async def submit(self, jobs: Sequence[Job], name: str) -> Call:
         """Start all of the jobs or none. The caller must `release` the call in the end."""
@@ -163,9 +164,18 @@ class Frontend:
             layers[load.layer] = load
         return [layers[layer] for layer in sorted(layers)]
 
+    async def unless_closed(self, work: Awaitable[object]) -> None:
+        """Wait for `work`, but give it up when the frontend closes."""
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        await asyncio.wait([task, self._closed], return_when=asyncio.FIRST_COMPLETED)
+        if task.cancel():
+            self._check_open()
+        task.result()
+
     def close(self, error: CallError) -> None:
         """Fail the open calls, and refuse all later ones."""
-        self._closed = self._closed or error
+        if not self._closed.done():
+            self._closed.set_result(error)
         self.fail_all(error)
         self.gate.close()
 
@@ -228,9 +238,12 @@ class Frontend:
         if ends := [Output(each, [], "abort") for each in ids if held.pop(each, None)]:
             self.on_progress(Progress(ends, self.metrics.stats))
 
+    def _check_open(self) -> None:
+        if self._closed.done():
+            raise Unavailable(str(self._closed.result()))
+
     def _check_room(self) -> None:
-        if self._closed:
-            raise Unavailable(str(self._closed))
+        self._check_open()
         if self.refusal:
             raise Unavailable(self.refusal)
         if self._max_queued is None:

@@ -14,6 +14,7 @@ from framework.checkpoint import fetch_weights
 from framework.errors import PartitaError
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
 from framework.frontend.frontend import Frontend
+from framework.frontend.threads import in_daemon_thread
 from framework.planner.plan import Plan
 from framework.protocol import Memory, Reply, TensorSpec, TrainerGroup, WeightUpdate
 
@@ -92,7 +93,10 @@ class Training:
         if not path or "\0" in path:
             raise RequestError("model_path", "is not a path")
         try:
-            await asyncio.to_thread(fetch_weights, path)  # requests go on during a download
+            # Requests go on during a download.
+            await self._frontend.unless_closed(in_daemon_thread(fetch_weights, path))
+        except Unavailable:
+            raise
         except (PartitaError, OSError) as error:
             raise RequestError("model_path", str(error).replace("model.path=", "")) from None
         update = WeightUpdate(path=path, config_overrides=self._overrides)

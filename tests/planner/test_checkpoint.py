@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from framework import hub
 from framework.checkpoint import INDEX, fetch_metadata, fetch_weights, read_json, stored_tensors
 from framework.errors import CheckpointError, ConfigError, PartitaError
 
@@ -74,7 +75,7 @@ def test_a_full_disk(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", full)
     with pytest.raises(CheckpointError, match="the disk filled up"):
-        fetch_metadata("owner/name")
+        hub._fetch("owner/name", None, ["config.json"])  # as the download's process does
 
 
 def test_a_folder_has_no_revision(assessed, folder):
