@@ -1,17 +1,20 @@
 """SmolLM2 on the CPU beside llama.cpp's server, both with float32 weights and the same threads.
 
-    python benchmarks/cpu_peer.py TOOLS --llama-server PATH [--threads 2] [override ...]
+    python benchmarks/cpu_peer.py TOOLS --llama-server PATH [--rounds 5] [override ...]
 
-TOOLS holds loadgen.py. The GGUF file is written from our checkpoint, with the `gguf` package.
+TOOLS holds loadgen.py. The GGUF file is written from our checkpoint, with the `gguf` package. The
+servers take turns, so that a change in the machine's speed falls on both.
 """
 
 import argparse
 import json
+import operator
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import gguf
 from safetensors.torch import load_file
@@ -53,12 +56,12 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
-def rates(tools: Path, folder: Path) -> list[float]:
+def rates(tools: Path, folder: Path) -> dict[str, float]:
     options = [f"--port={PORT}", "--small", f"--workloads={','.join(RATES)}"]
     command = [sys.executable, tools / "loadgen.py", *options, f"--json={folder / 'result.json'}"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     result = json.loads((folder / "result.json").read_text())
-    return [result[workload][rate] for workload, rate in RATES.items()]
+    return {workload: result[workload][rate] for workload, rate in RATES.items()}
 
 
 def main() -> None:
@@ -67,6 +70,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--threads", default=str(os.cpu_count()))
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_intermixed_args()
     os.environ["OMP_NUM_THREADS"] = args.threads
     with tempfile.TemporaryDirectory() as name:
@@ -74,12 +78,20 @@ def main() -> None:
         write_gguf(folder / "model.gguf")
         options = f"--port {PORT} --threads {args.threads} --parallel 32 --ctx-size 36864"
         command = [args.llama_server, "--model", folder / "model.gguf", *options.split()]
-        with started(command, folder / "peer.log", PORT):
-            peer = rates(args.tools, folder)
-        with server(["device=cpu", "dtype=float32", *args.overrides], folder / "ours.log"):
-            ours = rates(args.tools, folder)
-    for workload, found, rival in zip(RATES, ours, peer, strict=True):
-        print(f"{workload}: {found:,.1f} tokens/s, llama.cpp {rival:,.1f} ({found / rival:.2f})")
+        overrides, ours, peer = ["device=cpu", "dtype=float32", *args.overrides], [], []
+        for _ in range(args.rounds):
+            with started(command, folder / "peer.log", PORT):
+                peer.append(rates(args.tools, folder))
+            with server(overrides, folder / "ours.log"):
+                ours.append(rates(args.tools, folder))
+            print("Partita", ours[-1], "llama.cpp", peer[-1], file=sys.stderr, flush=True)
+    for workload in RATES:
+        found, rival = ([each[workload] for each in rounds] for rounds in (ours, peer))
+        ratios = list(map(operator.truediv, found, rival))
+        print(
+            f"{workload}: {median(found):,.1f} tokens/s, llama.cpp {median(rival):,.1f}; "
+            f"ratio {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+        )
 
 
 if __name__ == "__main__":

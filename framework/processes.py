@@ -12,6 +12,7 @@ from pathlib import Path
 
 PACKAGE_ROOT = str(Path(__file__).resolve().parents[1])
 PR_SET_PDEATHSIG = 1
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def import_path(folder: str = ".") -> str:
@@ -45,3 +46,10 @@ def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+
+
+def keep_freed_memory() -> None:
+    """Or glibc may give each layer's activations back, for the next layer to fault in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)

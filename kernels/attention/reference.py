@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,27 +8,46 @@ from torch import Tensor
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 
 BUNDLE_TOKENS = 1 << 15  # the most keys gathered at once for a bundle of decodes
+TILE_TOKENS = 256  # a prefill's queries at a time, so that few masked scores are computed
 
 
-class _Bundle(NamedTuple):
-    """Sequences with equally many queries, padded to the longest."""
+class _Bundle:
+    """Sequences with equally many queries, padded to the longest. All layers share it."""
 
-    tokens: Tensor  # [sequences, queries]
-    lines: Tensor  # flat [sequences, kv_heads, keys], among the cache's lines
-    distances: Tensor  # [sequences, 1, queries, keys]: how far a key lies before a query
-    visible: Tensor  # where that is not negative
+    def __init__(self, tokens: np.ndarray, lines: Tensor, distances: Tensor) -> None:
+        self.shape, flat = tokens.shape, tokens.ravel()  # [sequences, queries]
+        self.tokens: Tensor | slice = slice(int(flat[0]), int(flat[-1]) + 1)
+        if (np.diff(flat) != 1).any():
+            self.tokens = torch.as_tensor(flat, device=lines.device).long()
+        self.lines = lines  # flat [sequences, kv_heads, keys], among the cache's lines
+        self._distances = distances  # [sequences, 1, queries, keys]: from a key to a query
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """To add to the scores: -inf for the keys that a query cannot see."""
+        if window not in self._masks:
+            hidden = self._distances < 0
+            if window:
+                hidden |= self._distances >= window
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(
+                hidden, -torch.inf
+            )
+        return self._masks[window]
 
 
-def _bundles(sequences: Sequences) -> Iterator[np.ndarray]:
+def _bundles(sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The sequences of each, and which of their tokens it takes."""
     lengths = sequences.starts + sequences.counts
     remaining = np.argsort(-lengths[: sequences.decodes], kind="stable")
     while len(remaining):
         longest = lengths[remaining[0]]
         alike = np.count_nonzero(lengths[remaining] * 3 + 64 >= longest * 2)
         size = max(1, min(alike, BUNDLE_TOKENS // longest))
-        yield remaining[:size]
+        yield np.sort(remaining[:size]), np.arange(1)
         remaining = remaining[size:]
-    yield from np.arange(sequences.decodes, len(lengths))[:, None]
+    for index, count in enumerate(sequences.counts[sequences.decodes :], sequences.decodes):
+        for first in range(0, count, TILE_TOKENS):
+            yield np.array([index]), np.arange(first, min(first + TILE_TOKENS, count))
 
 
 class Backend:
@@ -49,11 +67,10 @@ class Backend:
     def bind(self, shape: Shape, words: Tensor, positions: Tensor, page_table: Tensor) -> "Work":
         sequences, bundles = self._sequences, []
         assert sequences is not None
-        for members in _bundles(sequences):
-            count = sequences.counts[members[0]]
-            indices = sequences.firsts[members, None] + np.arange(count)
+        for members, offsets in _bundles(sequences):
+            indices = sequences.firsts[members, None] + offsets
             tokens = torch.as_tensor(indices, device=positions.device).long()
-            length, size = sequences.starts[members].max() + count, self._page_size
+            length, size = sequences.starts[members].max() + offsets[-1] + 1, self._page_size
             keys = torch.arange(length, device=positions.device)
             distances = positions[tokens][:, None, :, None] - keys
             # A key past its sequence's end repeats the last: its own line may hold another's NaN.
@@ -61,7 +78,7 @@ class Backend:
             pages = page_table[sequences.rows[members].tolist()].gather(1, keys // size).long()
             heads = torch.arange(self._kv_heads, device=positions.device)[:, None]
             lines = (pages[:, None] * self._kv_heads + heads) * size + keys[:, None] % size
-            bundles.append(_Bundle(tokens, lines.flatten(), distances, distances >= 0))
+            bundles.append(_Bundle(indices, lines.flatten(), distances))
         return Work(bundles)
 
 
@@ -69,28 +86,24 @@ def _gather(cache: Tensor, bundle: _Bundle, dtype: torch.dtype) -> Tensor:
     """[sequences, kv_heads, keys, dim]"""
     _, kv_heads, _, dim = cache.shape
     gathered = cache.view(-1, dim).index_select(0, bundle.lines).to(dtype)
-    return gathered.view(len(bundle.tokens), kv_heads, -1, dim)
+    return gathered.view(bundle.shape[0], kv_heads, -1, dim)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bundle: _Bundle, scoring: Scoring) -> Tensor:
-    """q and the result are [sequences, queries, heads, dim]."""
-    visible = bundle.visible
-    if scoring.window:
-        visible = visible & (bundle.distances < scoring.window)
-    if q.shape[1] == 1:  # a key head's queries become rows, so its keys are read once
-        q = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-        return _weigh(q, k, v, visible, scoring).flatten(1, 2)[:, None]
-    return _weigh(q.transpose(1, 2), k, v, visible, scoring).transpose(1, 2)
+    """q and the result are [the bundle's tokens, heads, dim]."""
+    mask = bundle.mask(scoring.window, q.dtype)
+    if bundle.shape[1] == 1:  # a key head's queries become rows, so its keys are read once
+        rows = q.reshape(*k.shape[:2], -1, q.shape[-1])
+        return _weigh(rows, k, v, mask, scoring).reshape(q.shape)
+    return _weigh(q.transpose(0, 1)[None], k, v, mask, scoring)[0].transpose(0, 1)
 
 
-def _weigh(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+def _weigh(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     if not scoring.soft_cap:
-        return F.scaled_dot_product_attention(
-            q, k, v, visible, scale=scoring.scale, enable_gqa=True
-        )
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale, enable_gqa=True)
     k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
     scores = torch.tanh((q @ k.mT).float() * scoring.scale / scoring.soft_cap) * scoring.soft_cap
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    return (scores + mask).softmax(-1).to(v.dtype) @ v
 
 
 class Work:

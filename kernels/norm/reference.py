@@ -36,7 +36,7 @@ def add_norm(
     """
     total = sum_terms(terms, torch.float32)
     if residual is not None:
-        total = residual.copy_(torch.add(residual, total, alpha=gain))
+        total = residual.add_(total, alpha=gain)
     normed = rms_norm(total, weight, eps, offset)
     plain = normed.to(weight.dtype) if out is None else out.copy_(normed)
     return encode(normed, encoding)._replace(plain=plain)
