@@ -41,7 +41,7 @@ def echo_rank(parent: int, folder: str) -> None:
     die_with_parent(parent)
     os.sched_setaffinity(0, os.sched_getaffinity(psutil.Process(parent).ppid()))
     channel, period = RankEnd(folder), float(os.environ[STEP_SECONDS])
-    plan = channel.receive_plan()
+    plan = channel.receive_assignment().plan
     channel.send(Ready(pool_tokens=2**20, max_len=plan.max_len, weight_bytes=0))
     running: dict[int, list[int]] = {}  # the tokens still to send, last first
     due = time.monotonic()

@@ -15,14 +15,14 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import aiohttp
-import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from framework.measure.machine import gpu_bytes_in_use, resident_bytes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import random_prompts
 from tests.support.server import Server
@@ -176,22 +176,23 @@ class Soak:
         return f"{served} served, {len(refusals)} refused ({times})"
 
 
-def memory_bytes(server: Server) -> int:
-    processes: list[psutil.Process] = [server.process, *server.process.children()]
-    return sum(process.memory_info().rss for process in processes)
+def memory_bytes(server: Server, on_gpu: bool) -> dict[str, int]:
+    host = {"Host": resident_bytes(server.process.pid)}
+    return host | {"GPU": gpu_bytes_in_use()} if on_gpu else host
 
 
-async def run(server: Server, root: Path, seconds: float) -> None:
+async def run(server: Server, root: Path, seconds: float, on_gpu: bool) -> None:
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=120)
     url = f"http://127.0.0.1:{server.port}"
     async with aiohttp.ClientSession(url, connector=connector, timeout=patience) as http:
-        soak, until, memory = Soak(http, root), time.monotonic() + seconds, []
+        soak, until, memory = Soak(http, root), time.monotonic() + seconds, defaultdict(list)
         await soak.update()
 
         async def watch() -> None:
             for _ in range(4):
                 await asyncio.sleep(seconds / 4)
-                memory.append(memory_bytes(server))
+                for place, size in memory_bytes(server, on_gpu).items():
+                    memory[place].append(size)
 
         clients = [soak.client(until) for _ in range(CLIENTS)]
         await asyncio.gather(*clients, soak.operator(until, min(10, seconds / 4)), watch())
@@ -199,7 +200,8 @@ async def run(server: Server, root: Path, seconds: float) -> None:
         print(
             "Done:", ", ".join(f"{count:,} {kind}" for kind, count in sorted(soak.counts.items()))
         )
-        print("Memory by quarter, MB:", *(f"{size / 1e6:.0f}" for size in memory))
+        for place, sizes in memory.items():
+            print(f"{place} memory by quarter, MB:", *(f"{size / 1e6:.0f}" for size in sizes))
         print("Overload:", await soak.overload())
     server.wait_until_idle()
     server.ok("/flush_cache")
@@ -209,7 +211,8 @@ async def run(server: Server, root: Path, seconds: float) -> None:
     assert all(metrics[f"{name}_total"] for name in used), "a feature was never reached"
     assert metrics["kv_pages_held"] == metrics["kv_pages_cached"] == 0
     assert not metrics.get("requests_finished_total:error") and "Traceback" not in server.log
-    assert memory[-1] <= MOST_GROWTH * memory[1], "memory grows"
+    for place, sizes in memory.items():
+        assert sizes[-1] <= MOST_GROWTH * sizes[1], f"{place} memory grows"
 
 
 def main() -> None:
@@ -217,14 +220,15 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seconds", type=float, default=1200)
     args = parser.parse_intermixed_args()
-    backend = "lora=triton" if "device=cuda" in args.overrides else "lora=torch"
+    on_gpu = "device=cuda" in args.overrides
+    backend = "lora=triton" if on_gpu else "lora=torch"
     with tempfile.TemporaryDirectory() as name:
         write_inputs(root := Path(name))
         adapters = [f"lora.adapters.{adapter}={root / adapter}" for adapter in ADAPTERS]
         overrides = (f"model.path={root / 'first'}", *SETTINGS, backend, *adapters, *args.overrides)
         with Server(*overrides) as server:
             try:
-                asyncio.run(run(server.ready(), root, args.seconds))
+                asyncio.run(run(server.ready(), root, args.seconds, on_gpu))
             except BaseException:
                 print(server.log[-3000:], file=sys.stderr)
                 raise

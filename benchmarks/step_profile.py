@@ -146,7 +146,8 @@ def measure(runner, plan, pool_tokens: int, name: str) -> None:
     times = kernel_times(profile)
     busy, limit = sum(times.values()) / 3e6, roofline_seconds(runner, scene)
     print(
-        f"{name}: {seconds * 1e3:.2f} ms a step, {busy * 1e3:.2f} in kernels, "
+        f"{name}: {seconds * 1e3:.2f} ms a step, {busy * 1e3:.2f} in kernels "
+        f"({1 - busy / seconds:.1%} idle), "
         f"{limit * 1e3:.2f} at the roofline ({limit / seconds:.0%})"
     )
     shares = [(kernel, spent / 3e6 / busy) for kernel, spent in times.items()]

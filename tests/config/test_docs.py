@@ -1,11 +1,13 @@
+import json
 import re
 import runpy
-import shlex
 from pathlib import Path
 
 import pytest
 
 from framework.config.compose import compose
+from framework.planner.planning import check
+from tests.support.manual import PAGES, arguments_of, blocks, commands
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -21,17 +23,6 @@ def test_the_migration_table_holds_only_overrides_that_exist():
     compose(overrides)
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def commands(page):
-    """Each `partita` or `python run.py` line of a page's code blocks, as its arguments."""
-    for block in re.findall(r"```\w*\n(.*?)```", page.read_text(), re.DOTALL):
-        for line in block.replace("\\\n", " ").splitlines():
-            if found := re.match(r"(?:\$ )?(?:\w+=\S+ )*(?:partita|python run\.py) (.*)", line):
-                yield [word for word in shlex.split(found[1], comments=True) if word != "&"]
-
-
 def test_every_command_in_the_docs_composes(monkeypatch):
     monkeypatch.chdir(ROOT)
     checked = 0
@@ -45,6 +36,49 @@ def test_every_command_in_the_docs_composes(monkeypatch):
             compose(overrides)
             checked += 1
     assert checked > 25
+
+
+TRANSCRIPTS = [block for page in PAGES for block in blocks(page) if block.startswith("$ ")]
+COMMANDS = [words for page in PAGES for words in commands(page)]
+OWN_FILES = re.compile(r"-|hydra|recipe=.*/|.*(path|url|expert_counts|adapters\.\w+)=")
+
+
+def test_every_deployment_in_the_docs_fits_an_h200():
+    """Those that need a GPU cannot be run here, but they can be planned."""
+    whole = [words for words in COMMANDS if not any(map(OWN_FILES.match, words))]
+    assert len(whole) > 15
+    for words in whole:
+        assert check(compose([*words, "hardware=h200"])).memory.fits, words
+
+
+@pytest.mark.parametrize("transcript", TRANSCRIPTS, ids=lambda text: text.partition("\n")[0])
+def test_a_refusal_reads_as_the_docs_show_it(partita, transcript):
+    command, *shown = transcript.splitlines()
+    run = partita(*arguments_of(command.removeprefix("$ ")))
+    assert run.returncode == 2
+    for line in shown:
+        assert line.removesuffix("...") in run.stdout + run.stderr
+
+
+def test_the_commands_that_need_no_model_run_as_written(partita, tmp_path):
+    offline = {tuple(words) for words in COMMANDS if {"task=plan", "--cfg"} & set(words)}
+    assert len(offline) > 2
+    for words in offline:
+        run = partita(*words)
+        assert run.returncode == (2 if "-m" in words else 0) and run.stdout, (words, run.stderr)
+    plans = sorted(tmp_path.glob("plan-*.json"))
+    assert [json.loads(plan.read_text())["fits"] for plan in plans] == [True, True, True, False]
+
+
+def test_the_generate_commands_run_on_the_docs_own_requests(partita, write, checkpoints):
+    (requests,) = blocks("docs/python.md", "jsonl")
+    results = write("requests.jsonl", requests).with_name("results.jsonl")
+    runs = {tuple(words) for words in COMMANDS if words[:1] == ["task=generate"]}
+    for words in runs:
+        run = partita(*words, f"model.path={checkpoints('llama')}", "task.max_tokens=4")
+        assert run.returncode == 0, (words, run.stderr)
+    records = list(map(json.loads, results.read_text().splitlines()))
+    assert [record.get("error") for record in records] == [None] * len(requests.splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
