@@ -40,6 +40,11 @@ def test_alone(engine, reference):
     assert_same_as(reference, prompts, engine.complete(prompts, 8))
 
 
+def test_a_prompt_of_several_tiles_and_chunks(engine, reference):
+    prompts = random_prompts(300, 530, seed=5)
+    assert_same_as(reference, prompts, engine.complete(prompts, 2))
+
+
 def test_batched(engine, reference):
     prompts = random_prompts(1, 2, 17, 48, seed=1)
     assert_same_as(reference, prompts, engine.complete(prompts, 6))
