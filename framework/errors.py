@@ -15,3 +15,8 @@ class ConfigError(PartitaError):
 
 class CheckpointError(PartitaError):
     """A checkpoint cannot be fetched or read. The message names the file or tensor."""
+
+
+def error_for_status(exit_status: int, message: str) -> PartitaError:
+    """Another process's failure, so that a refusal stays a refusal."""
+    return (ConfigError if exit_status == ConfigError.exit_status else PartitaError)(message)

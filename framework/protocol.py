@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from framework.errors import ConfigError, PartitaError
+from framework.errors import PartitaError, error_for_status
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
 Finish = Literal["stop", "length", "abort", "error"]
@@ -220,8 +220,7 @@ class Failed(Struct, frozen=True, tag=True):
     exit_status: int
 
     def error(self) -> PartitaError:
-        refused = self.exit_status == ConfigError.exit_status
-        return (ConfigError if refused else PartitaError)(self.message)
+        return error_for_status(self.exit_status, self.message)
 
 
 class Invitation(Struct, frozen=True, tag=True):

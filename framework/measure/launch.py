@@ -15,7 +15,7 @@ import psutil
 
 from framework.config.compose import Origin
 from framework.config.convert import SECRET_KEYS
-from framework.errors import ConfigError, PartitaError
+from framework.errors import error_for_status
 from framework.measure.endpoint import Endpoint
 from framework.processes import import_path
 
@@ -87,8 +87,8 @@ def serve(origin: Origin, changes: Mapping[str, Any]) -> Iterator[Server]:
     with command(origin, dict.fromkeys(SECRET_KEYS.values(), key)) as process:
         while not endpoint.is_healthy():
             if (status := process.poll()) is not None:
-                error = ConfigError if status == ConfigError.exit_status else PartitaError
-                raise error(f"the server ended with status {status} before it was ready")
+                message = f"the server ended with status {status} before it was ready"
+                raise error_for_status(status, message)
             time.sleep(POLL_SECONDS)
         yield Server(endpoint, process.pid, time.monotonic() - launched)
 

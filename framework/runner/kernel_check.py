@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kernels
 from framework.errors import PartitaError
+from framework.files import tuned_folder
 from framework.planner.plan import Plan
 from framework.protocol import Sampling, Submit
 from framework.runner.runner import Runner
@@ -97,7 +98,7 @@ def _steps(vocabulary: int, sequences: int, chunk: int, pages: int) -> Iterator[
 def _setting(runner: Runner, plan: Plan) -> dict[str, Any]:
     """All that decides which code runs."""
     on_gpu = runner.device.type == "cuda"
-    package, tuned = Path(kernels.__file__).parent, Path(plan.cache_dir, "tuned")
+    package, tuned = Path(kernels.__file__).parent, tuned_folder(plan.cache_dir)
     sources = sorted((*package.rglob("*.py"), *package.rglob("*.json"), *tuned.rglob("*.json")))
     loaded = (sys.modules[name] for name in LIBRARIES if name in sys.modules)
     choices = (plan.ops, plan.attention, plan.moe, plan.sampler, plan.quantization)

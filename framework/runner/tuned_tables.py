@@ -3,17 +3,13 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from framework.errors import PartitaError
+from framework.files import tuned_folder
 from kernels.gemm.tiling import use_tables
 from kernels.gemm.tuned import SHIPPED, TableError, Tables
 
 logger = logging.getLogger(__name__)
-
-
-def tuned_folder(cache_dir: str) -> Path:
-    return Path(cache_dir, "tuned")
 
 
 def open_tables(cache_dir: str, device_name: str) -> Tables:
