@@ -1,15 +1,13 @@
 import json
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 from framework.config.compose import compose
 from framework.planner.planning import check
 from tests.support.manual import PAGES, arguments_of, blocks, commands
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.server import ROOT
 
 
 def test_the_reference_is_current():

@@ -15,8 +15,8 @@ import pytest
 
 from framework.config.describe import group_options
 from framework.config.library import Library
+from tests.support.server import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 COMPOSE_ALL = """
 import json

@@ -12,6 +12,9 @@ from safetensors.torch import load_file, save, save_file
 
 from tests.support.engine import random_prompts, reference_logprobs, reference_model
 
+DISK, TENSOR = "/update_weights_from_disk", "/update_weights_from_tensor"
+DISTRIBUTED = "/update_weights_from_distributed"
+SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
 PROMPT = random_prompts(200, seed=5)[0]
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -93,7 +96,7 @@ def join(server, ranks=1, backend="gloo", timeout=60):
 
 
 def broadcast(server, group, tensors, **fields):
-    pending = server.send("/update_weights_from_distributed", announcement(tensors, **fields))
+    pending = server.send(DISTRIBUTED, announcement(tensors, **fields))
     for tensor in tensors.values():
         group.broadcast([tensor]).wait()
     reply = pending.finish()

@@ -11,6 +11,11 @@ import torch
 
 from tests.support.server import PATIENCE, ROOT, Server
 from tests.training.support import (
+    DISK,
+    DISTRIBUTED,
+    SLEEP,
+    TENSOR,
+    WAKE,
     announcement,
     as_body,
     assert_fails,
@@ -25,7 +30,6 @@ from tests.training.support import (
 
 SMALL = ("cache.pool_tokens=2048", "scheduler.max_batch_tokens=64", "scheduler.max_running=4")
 ON_GPU = ("device=cuda", "dtype=float32")
-SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
 
 
 def serves(server, folder):
@@ -49,9 +53,9 @@ def every_kind(server, old, new, ranks, backend="gloo", moves=False):
         rebalance(server, (0, 1))
     serves(server, new)
     for bucket in in_buckets(tensors_in(old), 2):
-        server.ok("/update_weights_from_tensor", as_body(bucket))
+        server.ok(TENSOR, as_body(bucket))
     serves(server, old)
-    server.ok("/update_weights_from_disk", {"model_path": str(new)})
+    server.ok(DISK, {"model_path": str(new)})
     server.ok(SLEEP)
     if moves:
         assert_fails(server.post("/rebalance_experts"), "asleep")
@@ -89,7 +93,7 @@ def test_quantised_experts_move_between_ranks_unchanged(checkpoints, tmp_path):
     old = checkpoints("qwen3_moe")
     with Server(f"model.path={old}", "tp=2", "parallel=expert", "quant=nvfp4", *SMALL) as server:
         new = tensors_in(retrained(old, tmp_path / "new"))
-        server.ready().ok("/update_weights_from_tensor", as_body(new))
+        server.ready().ok(TENSOR, as_body(new))
         expected = logprobs()
         rebalance(server, (0, 2))
         assert logprobs() == pytest.approx(expected, abs=1e-3)
@@ -111,8 +115,8 @@ def test_a_trainer_that_is_absent_or_dies(checkpoints):
         url = f"http://127.0.0.1:{server.port}"
         subprocess.run([sys.executable, "-c", code, url], cwd=ROOT, check=True, timeout=PATIENCE)
         body = announcement(tensors_in(old), group_name="trainer")
-        assert_fails(server.post("/update_weights_from_distributed", body), "failed midway")
-        server.ok("/update_weights_from_disk", {"model_path": str(old)})
+        assert_fails(server.post(DISTRIBUTED, body), "failed midway")
+        server.ok(DISK, {"model_path": str(old)})
         serves(server, old)
 
 
@@ -122,9 +126,9 @@ def test_the_watchdog_lets_a_slow_trainer_be(checkpoints, tmp_path):
     with Server(f"model.path={old}", "scheduler.watchdog_seconds=1") as server:
         group = join(server.ready(), timeout=12)  # beyond even the patience for slow operations
         body = {"names": ["model.norm.weight"], "dtypes": ["float32"], "shapes": [[128]]}
-        assert_fails(server.post("/update_weights_from_distributed", body), "failed midway")
+        assert_fails(server.post(DISTRIBUTED, body), "failed midway")
         group.abort()
-        server.ok("/update_weights_from_disk", {"model_path": str(old)})
+        server.ok(DISK, {"model_path": str(old)})
         serves(server, old)
 
 
@@ -158,7 +162,7 @@ def test_f17_with_graphs_quantised_weights_and_the_host_tier(checkpoints, tmp_pa
         before, expected = output(server.ready()), output(fresh.ready())
         server.ok("/generate", request([7] * 2030, 1))
         for bucket in in_buckets(tensors_in(new), 3):
-            server.ok("/update_weights_from_tensor", as_body(bucket))
+            server.ok(TENSOR, as_body(bucket))
         assert output(server) == expected != before
         server.ok(SLEEP)
         server.ok(WAKE)

@@ -14,8 +14,13 @@ from tests.quant.support import edited
 from tests.support.engine import random_prompts, reference_model
 from tests.support.server import PATIENCE, ROOT, Server, assert_refused, wait_for
 from tests.training.support import (
+    DISK,
+    DISTRIBUTED,
     GREEDY,
     PROMPT,
+    SLEEP,
+    TENSOR,
+    WAKE,
     announcement,
     as_body,
     assert_fails,
@@ -29,9 +34,6 @@ from tests.training.support import (
     tensors_in,
 )
 
-DISK, TENSOR = "/update_weights_from_disk", "/update_weights_from_tensor"
-DISTRIBUTED = "/update_weights_from_distributed"
-SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
 QUERY, CACHED = "model.layers.0.self_attn.q_proj.weight", 192  # whole pages of the prompt
 
 

@@ -178,8 +178,7 @@ def test_one_line_for_all_shapes_without_a_table(use, caplog):
 
 def test_shipped_tables_open_and_beat_the_rules():
     files = list(SHIPPED.glob("*.json"))
-    if not files:
-        pytest.skip("none are shipped")
+    assert files
     for file in files:
         table = read_table(file)
         assert file.name == table.file_name
