@@ -38,6 +38,10 @@ class Activations(NamedTuple):
         scales = like.new_empty(tokens, scale_columns(encoding, width), dtype=torch.float32)
         return cls(plain, codes, scales)
 
+    @property
+    def tokens(self) -> int:
+        return next(len(form) for form in self if form is not None)
+
     def operand(self, encoding: Encoding) -> Tensor:
         values = self.plain if encoding == "plain" else self.codes
         assert values is not None, f"these activations were not emitted as {encoding}"

@@ -67,8 +67,7 @@ class Linear:
         self, x: Tensor, segments: Segments | None = None, *, precise: bool = False
     ) -> Tensor:
         """[tokens, terms, outputs], for a consumer that adds them up."""
-        encoded = self._ops.encoding.encode(x, self.encoding)
-        terms = self._gemm.linear_terms(encoded, self.weight, self.bias, precise=precise)
+        terms = self._gemm.linear_terms(Activations(x), self.weight, self.bias, precise=precise)
         if segments:
             self._adapted(terms[:, 0], Activations(x), segments)
         return terms

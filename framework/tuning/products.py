@@ -11,6 +11,7 @@ from torch import Tensor
 from kernels.check import row_error
 from kernels.encoding.reference import encode, to_codes
 from kernels.gemm import fused, reference
+from kernels.gemm.choice import dense_kernel, expert_kernel
 from kernels.gemm.tile import Tiles
 from kernels.gemm.tiling import dense_rules, expert_rules
 from kernels.gemm.tuned import Shape
@@ -60,6 +61,16 @@ class Product(Struct, frozen=True):
         tiles = dense_rules(tokens, weight, shape.role)
         assert tiles, "cuBLAS takes only 16-bit products, which are not tuned"
         return tiles
+
+    def uses_tiles(self, tokens: int) -> bool:
+        """Whether any step that the entry for so many tokens serves is left to the tiles."""
+        shape, weight = self.shape, self.matrix(torch.device("meta"))
+        return "tiles" in (
+            expert_kernel(size, shape.choices, weight, shape.gated)
+            if shape.experts
+            else dense_kernel(size, weight)
+            for size in range(tokens // 2 + 1, tokens + 1, max(1, tokens // 32))
+        )
 
     def rows(self, tokens: int) -> float:
         """The tokens that meet one matrix, on average."""

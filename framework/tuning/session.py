@@ -58,15 +58,21 @@ def tune(
         bench, device, sm = _claim_gpu(plan.cache_dir)
     except OSError as error:
         raise ConfigError(f"cache_dir={plan.cache_dir}: {error.strerror}; use another") from None
-    if not (products := find_products(config, plan)):
+    products = {
+        product: counts
+        for product in find_products(config, plan)
+        if (counts := list(filter(product.uses_tiles, token_counts)))
+    }
+    if not products:
         raise ConfigError(
             "this config has nothing to tune: tables serve the experts of moe=triton, and the "
-            "dense layers of quant=w8a8_int8, fp8_block and fp8"
+            "dense layers of quant=w8a8_int8, fp8_block and fp8, at the token counts that no "
+            "kernel without tiles takes"
         )
     store = Store(folder, device)
     search = Search(bench, compilers, store, open_tables(plan.cache_dir, device), sm)
-    for product in products:
-        search.add(product, token_counts)
+    for product, counts in products.items():
+        search.add(product, counts)
     logger.info("Tuning %d products at %d token counts", len(products), len(token_counts))
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}")
     with progress.Progress("Tuning", *columns, console=Console(stderr=True)) as bar:
@@ -82,12 +88,13 @@ def tune(
         logger.warning("Skipped %d candidates: %s", count, cause)
     if search.failures and not any(min(c.times.values(), default=0) < 1e9 for c in search.cells):
         raise PartitaError(f"no tile could be timed: {next(iter(search.failures))}")
-    return _report(products, token_counts, store)
+    return _report(products, store)
 
 
-def _report(products: list[Product], token_counts: list[int], store: Store) -> list[dict[str, Any]]:
+def _report(products: dict[Product, list[int]], store: Store) -> list[dict[str, Any]]:
     rows, unfinished = [], 0
-    for shape in (product.shape for product in products):
+    for product, token_counts in products.items():
+        shape = product.shape
         print(f"{shape}\n  tokens  rules, us  tuned, us    gain")
         entries = store.read(shape).entries
         for tokens in token_counts:

@@ -4,10 +4,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.activation.fused import gated
+from kernels.encoding.fused import encode
 from kernels.gemm import reference
+from kernels.gemm.choice import dense_kernel
 from kernels.gemm.invariant import invariant_tiles
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
 from kernels.gemm.tiling import Kind, dense_tiles
+from kernels.gemm.vector import vector_product
 from kernels.launch import await_inputs, invariant, launch
 from kernels.operands import Activations, Matrix
 
@@ -77,11 +80,25 @@ def product(
     return out
 
 
-def _tiles(x: Activations, weight: Matrix, kind: Kind) -> Tiles | None:
-    tokens = len(x.operand(weight.encoding))
+def _multiply(
+    x: Activations, weight: Matrix, bias: Tensor | None, kind: Kind, activation: str | None = None
+) -> Tensor | None:
+    """[tokens, terms, outputs]; None where cuBLAS is faster."""
+    tokens, precise = x.tokens, kind == "precise"
+    kernel = dense_kernel(tokens, weight, bias is not None)
+    if kernel == "vectors":
+        return vector_product(x, weight, bias, activation, precise)[:, None]
+    if x.codes is None:
+        x = encode(x.operand("plain"), weight.encoding)
+    if kernel == "pipeline" and not precise:
+        from kernels.gemm.hopper.pipeline import dense_product  # other Tritons cannot import it
+
+        return dense_product(x, weight, activation)[:, None]
     if invariant():
-        return invariant_tiles(tokens > 512, weight, kind == "gated")
-    return dense_tiles(tokens, weight, kind)
+        tiles: Tiles | None = invariant_tiles(tokens > 512, weight, kind == "gated")
+    else:
+        tiles = dense_tiles(tokens, weight, kind)
+    return product(x, weight, bias, tiles, activation, precise) if tiles else None
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -93,20 +110,17 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    if tiles := _tiles(x, weight, "whole"):
-        return product(x, weight, bias, tiles)[:, 0]
-    return reference.linear(x, weight, bias)
+    terms = _multiply(x, weight, bias, "whole")
+    return reference.linear(x, weight, bias) if terms is None else terms[:, 0]
 
 
 def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation: str) -> Tensor:
-    if tiles := _tiles(x, weight, "gated"):
-        return product(x, weight, bias, tiles, activation)[:, 0]
-    return gated(linear(x, weight, bias), activation)
+    terms = _multiply(x, weight, bias, "gated", activation)
+    return gated(linear(x, weight, bias), activation) if terms is None else terms[:, 0]
 
 
 def linear_terms(
     x: Activations, weight: Matrix, bias: Tensor | None = None, *, precise: bool = False
 ) -> Tensor:
-    if tiles := _tiles(x, weight, "precise" if precise else "terms"):
-        return product(x, weight, bias, tiles, precise=precise)
-    return reference.linear_terms(x, weight, bias, precise=precise)
+    terms = _multiply(x, weight, bias, "precise" if precise else "terms")
+    return reference.linear_terms(x, weight, bias, precise=precise) if terms is None else terms

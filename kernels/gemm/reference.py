@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.activation.reference import gated
-from kernels.encoding.reference import decode
+from kernels.encoding.reference import decode, encode
 from kernels.operands import Activations, Matrix
 
 FEW_ROWS, PIECES = 64, 16
@@ -21,6 +21,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _product(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool) -> Tensor:
+    if x.codes is None and weight.encoding != "plain":
+        x = encode(x.operand("plain"), weight.encoding)
     inputs, weights = x.operand(weight.encoding), weight.values
     if weight.scales is not None and x.scales is not None:
         inputs, weights = (
@@ -33,7 +35,7 @@ def _product(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool)
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, as [tokens, outputs]."""
+    """x @ weight.T + bias, as [tokens, outputs]. Every product encodes an `x` that is not yet."""
     return _product(x, weight, bias, precise=False).to(weight.dtype)
 
 

@@ -1,10 +1,12 @@
-"""Experts as two grouped products."""
+"""Experts as two grouped products: by tiles, unless a more special kernel takes them."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernels.encoding.fused import encode
+from kernels.gemm import vector
+from kernels.gemm.choice import expert_kernel
 from kernels.gemm.invariant import invariant_tiles
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
 from kernels.gemm.tiling import expert_tiles
@@ -109,6 +111,21 @@ def _tiles(ids: Tensor, weight: Matrix, gated: bool) -> Tiles:
     return expert_tiles(len(ids), ids.shape[1], weight, gated)
 
 
+def _by_tiles(
+    x: Activations,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    activation: str,
+    has_gaps: bool,
+) -> Tensor:
+    grouping = group_pairs(ids, len(gate_up.values))
+    up_tiles, down_tiles = _tiles(ids, gate_up, gated=True), _tiles(ids, down, gated=False)
+    inner = encode(expert_product(x, gate_up, grouping, up_tiles, activation), down.encoding)
+    return expert_product(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
+
+
 def run_experts(
     x: Activations,
     ids: Tensor,
@@ -118,8 +135,14 @@ def run_experts(
     activation: str,
     has_gaps: bool = False,
 ) -> Tensor:
-    grouping = group_pairs(ids, len(gate_up.values))
-    up_tiles, down_tiles = _tiles(ids, gate_up, gated=True), _tiles(ids, down, gated=False)
-    inner = encode(expert_product(x, gate_up, grouping, up_tiles, activation), down.encoding)
-    out = expert_product(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
-    return out.unflatten(0, ids.shape)
+    tokens, choices = ids.shape
+    kernel = expert_kernel(tokens, choices, gate_up, gated=True)
+    if kernel != expert_kernel(tokens, choices, down, gated=False):
+        kernel = "tiles"
+    arguments = (x, ids, weights, gate_up, down, activation, has_gaps)
+    if kernel == "pipeline":
+        from kernels.gemm.hopper import pipeline  # other Tritons cannot import it
+
+        return pipeline.expert_products(*arguments).unflatten(0, ids.shape)
+    run = vector.expert_products if kernel == "vectors" else _by_tiles
+    return run(*arguments).unflatten(0, ids.shape)

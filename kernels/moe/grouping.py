@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.gemm.tiling import UNGROUPED_TOKENS
-from kernels.launch import await_inputs, launch, warps_for
+from kernels.launch import await_inputs, launch
 
 
 class Grouping(NamedTuple):
@@ -24,26 +24,35 @@ class Grouping(NamedTuple):
         return min(busy + (pairs - busy) // rows, busy * triton.cdiv(tokens, rows))
 
 
-# List each expert's pairs. A token chooses an expert at most once. Grid: (experts,).
-@triton.jit(do_not_specialize=["pairs", "tokens"])
+# List each expert's pairs, and set `cleared` [1 + experts] or None to zero.
+# A token chooses an expert at most once. Grid: (experts,).
+@triton.jit(do_not_specialize=["tokens"])
 def _group(
     ids: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
-    pairs: tl.tensor,
+    cleared: tl.tensor,
     tokens: tl.tensor,
+    CHOICES: tl.constexpr,
     C: tl.constexpr,
+    T: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    expert = tl.program_id(0)
+    expert, choices = tl.program_id(0), tl.arange(0, C)[None, :]
     found = 0
-    for first in range(0, pairs, C):
-        pair = first + tl.arange(0, C)
-        mine = (tl.load(ids + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(members + expert * tokens + found + tl.cumsum(mine, 0) - 1, pair, mine > 0)
-        found += tl.sum(mine)
+    for first in range(0, tokens, T):
+        rows = (first + tl.arange(0, T))[:, None]
+        pairs = rows * CHOICES + choices
+        chosen = tl.load(ids + pairs, (rows < tokens) & (choices < CHOICES), -1)
+        pair = tl.max(tl.where(chosen == expert, pairs, -1), 1)
+        ranks = tl.cumsum((pair >= 0).to(tl.int32), 0)
+        tl.store(members + expert * tokens + found + ranks - 1, pair, pair >= 0)
+        found += tl.max(ranks)
     tl.store(counts + expert, found)
+    if cleared is not None:
+        tl.store(cleared + 1 + expert, 0)
+        tl.store(cleared, 0, expert == 0)
 
 
 @triton.jit
@@ -80,13 +89,13 @@ def find_tile(
         return _count_to_tile(tile, counts, experts, E, P)
 
 
-def group_pairs(ids: Tensor, experts: int) -> Grouping:
-    tokens, pairs = len(ids), ids.numel()
+def group_pairs(ids: Tensor, experts: int, cleared: Tensor | None = None) -> Grouping:
+    tokens, choices = ids.shape
     assert ids.is_contiguous()
     if tokens <= UNGROUPED_TOKENS:
         return Grouping(ids, None, None)
     counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens)
-    block = 512 if pairs <= 512 else 4096
-    warps = warps_for(block, per_thread=8)
-    launch(_group, (experts,), ids, counts, members, pairs, tokens, block, num_warps=warps)
+    block, warps = (32, 1) if tokens <= 32 else (256, 8) if tokens <= 512 else (2048, 16)
+    sizes = (tokens, choices, triton.next_power_of_2(choices), block)
+    launch(_group, (experts,), ids, counts, members, cleared, *sizes, num_warps=warps)
     return Grouping(ids, counts, members)

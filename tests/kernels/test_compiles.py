@@ -57,6 +57,32 @@ def test_kernels_compile_and_fit_in_shared_memory(overrides):
     assert max(shared for _, shared in kernels) <= 227 * 1024
 
 
+def compile_pipeline():
+    from framework.quant.block import Fp8Block
+    from kernels.compiling import compile_for
+    from kernels.gemm.hopper.pipeline import dense_product, expert_products
+    from kernels.launch import rehearsal
+    from kernels.operands import Activations
+
+    compile_for(90)
+    with torch.device("meta") as meta, rehearsal() as kernels:
+        x = Activations.empty(torch.empty(9, 256), torch.float16, "fp8_group", keep_plain=False)
+        up, down = (
+            Fp8Block().allocate((300,), parts, inputs, torch.float16, meta)
+            for parts, inputs in (([range(128)] * 2, 256), ([range(256)], 128))
+        )
+        routes = torch.empty(9, 3, dtype=torch.int32), torch.empty(9, 3)
+        expert_products(x, *routes, up, down, "gelu", has_gaps=False)
+        dense_product(x, up.expert(0), "silu")
+    return [kernel.metadata.shared for kernel in kernels if kernel.name == "_blocks"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+def test_the_pipelined_product_fits_with_many_experts():
+    shared = in_compiling_process(compile_pipeline)
+    assert len(shared) == 3 and max(shared) <= 227 * 1024
+
+
 def parse_in_threads():
     """Garbage whose finaliser lets another thread in, in the middle of a parse."""
     from kernels.gemm.tile import tile_product

@@ -7,7 +7,7 @@ from kernels.gemm.per_head import per_head_product
 from kernels.gemm.tile import Tiles
 from kernels.moe import fused as moe
 from kernels.moe import reference as moe_reference
-from kernels.operands import Matrix
+from kernels.operands import Activations, Matrix
 from kernels.routing.reference import NO_EXPERT
 from tests.support.tensors import (
     CODE_ERRORS,
@@ -29,6 +29,15 @@ def test_linear(dtype, encoding, tokens):
     assert_close(fused.linear_terms(x, weight, bias).sum(1), expected, TOLERANCES[dtype])
     gated = reference.gated(expected, "silu")
     assert_close(fused.gated_linear(x, weight, bias, "silu"), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8", "fp8_group"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_product_encodes_its_own_input(dtype, encoding, tokens):
+    weight = random_matrix(encoding, dtype, [528], 320)
+    x = (torch.randn(tokens, 320) * torch.logspace(-1, 1, 320)).to(dtype)
+    expected = reference.linear_terms(fused.encode(x, encoding), weight, precise=True)[:, 0]
+    assert_close(fused.linear_terms(Activations(x), weight).sum(1), expected, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("encoding", FORMATS)
@@ -75,7 +84,7 @@ def test_per_head_product(dtype, tokens):
 
 
 @pytest.mark.parametrize("encoding", FORMATS)
-@pytest.mark.parametrize("tokens", [2, 9, 90, 300])
+@pytest.mark.parametrize("tokens", [2, 9, 90, 600])
 def test_experts(dtype, encoding, tokens):
     gate_up = random_matrix(encoding, dtype, [144, 144], 160, experts=(5,))
     down = random_matrix(encoding, dtype, [160], 144, experts=(5,))

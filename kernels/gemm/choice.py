@@ -1,0 +1,48 @@
+"""Which kernel takes a product: `vector.py`, `hopper/`, or the tiles that serve every case."""
+
+from typing import Literal
+
+import triton
+
+from kernels.gemm.tiling import UNGROUPED_TOKENS
+from kernels.launch import chip, invariant
+from kernels.operands import GROUP, Matrix
+
+Kernel = Literal["vectors", "pipeline", "tiles"]
+
+LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
+LEAST_PIPELINED_TOKENS = 257  # of a dense product; smaller tiles serve fewer better
+
+
+def _suits_pipeline(weight: Matrix) -> bool:
+    height, inputs = weight.values.shape[-2:]
+    blocked = weight.encoding == "fp8_group" and weight.scale_rows == GROUP
+    whole = height % (2 * GROUP) == 0 == inputs % GROUP
+    narrow = weight.dtype.itemsize == 2  # wider results would not fit through shared memory
+    return chip().gluon and blocked and whole and narrow
+
+
+def dense_kernel(tokens: int, weight: Matrix, has_bias: bool = False) -> Kernel:
+    height, inputs = weight.values.shape
+    if invariant():
+        return "tiles"
+    if tokens == 1 and inputs * weight.values.itemsize <= LONGEST_VECTOR_BYTES:
+        return "vectors"
+    if tokens < LEAST_PIPELINED_TOKENS or has_bias or not _suits_pipeline(weight):
+        return "tiles"
+    units, processors = triton.cdiv(tokens, GROUP) * height // (2 * GROUP), chip().processors
+    waves = triton.cdiv(units, processors)
+    return "pipeline" if units >= waves * processors * (0.5 if waves == 1 else 0.75) else "tiles"
+
+
+def expert_kernel(tokens: int, choices: int, weight: Matrix, gated: bool) -> Kernel:
+    """Unless both products of the experts want the same kernel, they take tiles."""
+    experts, height, inputs = weight.values.shape
+    hidden, width = (inputs, height // 2) if gated else (height, inputs)
+    if invariant():
+        return "tiles"
+    if tokens <= UNGROUPED_TOKENS:
+        fits = max(hidden, width) * weight.values.itemsize <= LONGEST_VECTOR_BYTES
+        return "vectors" if fits else "tiles"
+    units = max(min(experts, tokens * choices), tokens * choices // GROUP) * width // GROUP
+    return "pipeline" if _suits_pipeline(weight) and units >= chip().processors else "tiles"

@@ -1,0 +1,73 @@
+"""The pipelined `fp8_block` product. The interpreter cannot run Gluon, so these need the GPU."""
+
+import pytest
+import torch
+
+from kernels.encoding.reference import decode, encode
+from kernels.gemm import fused, reference
+from kernels.gemm.choice import dense_kernel, expert_kernel
+from kernels.launch import chip
+from kernels.moe import fused as moe
+from kernels.moe import reference as moe_reference
+from kernels.operands import Matrix
+from kernels.routing.reference import NO_EXPERT
+from tests.support.tensors import TOLERANCES, assert_close, assert_no_worse, random_matrix
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if not chip().gluon:
+        pytest.skip("needs Hopper and Triton 3.6")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1100, 4100])
+def test_dense(dtype, tokens):
+    weight = random_matrix("fp8_group", dtype, [1408, 1408], 640)
+    x = encode(torch.randn(tokens, 640).to(dtype), "fp8_group")
+    assert dense_kernel(tokens, weight) == "pipeline"
+    expected = reference.linear_terms(x, weight, precise=True)[:, 0]
+    assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
+    for activation in ("silu", "gelu_tanh"):
+        gated = reference.gated(expected, activation)
+        assert_close(fused.gated_linear(x, weight, None, activation), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("tokens", [25, 700, 5000])
+@pytest.mark.parametrize(("experts", "width"), [(70, 384), (260, 128)])
+def test_experts(experts, width, tokens):
+    dtype, hidden, choices = torch.bfloat16, 1024, 6
+    gate_up = random_matrix("fp8_group", dtype, [width, width], hidden, experts=(experts,))
+    down = random_matrix("fp8_group", dtype, [hidden], width, experts=(experts,))
+    assert expert_kernel(tokens, choices, gate_up, gated=True) == "pipeline"
+    assert expert_kernel(tokens, choices, down, gated=False) == "pipeline"
+    values = [decode(down.values[e], down.scales[e], down.scale_rows) for e in range(experts)]
+    exact_down = Matrix(torch.stack(values).to(dtype), dtype)
+
+    def step():
+        popularity = torch.logspace(-4, 0, experts)[torch.randperm(experts)]
+        ids = torch.multinomial(popularity.expand(tokens, -1), choices).int()
+        ids[::7, 2] = NO_EXPERT
+        x = encode(torch.randn(tokens, hidden).to(dtype), "fp8_group")
+        return x, ids, torch.rand(tokens, choices), gate_up
+
+    # In turn and without a pause, so that rows read too early would be those of the other step.
+    steps = [step(), step()]
+    results = [moe.run_experts(*inputs, down, "silu", True) for inputs in steps * 10]
+    for first, inputs in enumerate(steps):
+        assert all(torch.equal(results[first], again) for again in results[first::2])
+        expected = moe_reference.run_experts(*inputs, down, "silu", True).sum(1)
+        exact = moe_reference.run_experts(*inputs, exact_down, "silu", True).sum(1)
+        assert_no_worse(results[first].float().sum(1), expected, exact, TOLERANCES[dtype])
+
+
+def test_a_step_of_padding_alone_ends():
+    gate_up = random_matrix("fp8_group", torch.bfloat16, [384, 384], 1024, experts=(70,))
+    down = random_matrix("fp8_group", torch.bfloat16, [1024], 384, experts=(70,))
+    x, ids = encode(torch.randn(25, 1024), "fp8_group"), torch.full((25, 6), NO_EXPERT).int()
+    assert not moe.run_experts(x, ids, torch.ones(25, 6), gate_up, down, "silu", True).any()
