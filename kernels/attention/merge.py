@@ -58,8 +58,9 @@ def merge(
 ) -> None:
     tokens, (_, heads, dim) = len(first_parts) - 1, parts.shape
     # A small batch is cut into many parts, and a large one into few.
-    block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, 1024 // dim), 4)
+    channels = 512 if tokens <= 64 else 1024
+    block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, channels // dim), 4)
     grid = (tokens, triton.cdiv(heads, block_heads))
-    warps = warps_for(block_heads * block_parts * dim, per_thread=32)
+    warps = warps_for(block_heads * block_parts * dim, per_thread=16 if 8 < tokens <= 64 else 32)
     sizes = (heads, dim, block_heads, block_parts)
     launch(_merge, grid, parts, part_lse, first_parts, out, lse, *sizes, num_warps=warps)

@@ -24,6 +24,23 @@ class Grouping(NamedTuple):
         return min(busy + (pairs - busy) // rows, busy * triton.cdiv(tokens, rows))
 
 
+@triton.jit
+def _pair_of(
+    expert: tl.tensor, ids: tl.tensor, rows: tl.tensor, tokens: tl.tensor, CHOICES: tl.constexpr
+) -> tl.tensor:
+    """Each token's pair with this expert, or -1. One thread reads all of a token's choices."""
+    if CHOICES & (CHOICES - 1) == 0:
+        pairs = rows[:, None] * CHOICES + tl.arange(0, CHOICES)[None, :]
+        chosen = tl.load(ids + pairs, rows[:, None] < tokens, -1)
+        return tl.max(tl.where(chosen == expert, pairs, -1), 1)
+    else:
+        pair = tl.full(rows.shape, -1, tl.int32)
+        for choice in tl.static_range(CHOICES):
+            own = rows * CHOICES + choice
+            pair = tl.where(tl.load(ids + own, rows < tokens, -1) == expert, own, pair)
+        return pair
+
+
 # List each expert's pairs, and set `cleared` [1 + experts] or None to zero.
 # A token chooses an expert at most once. Grid: (experts,).
 @triton.jit(do_not_specialize=["tokens"])
@@ -34,18 +51,14 @@ def _group(
     cleared: tl.tensor,
     tokens: tl.tensor,
     CHOICES: tl.constexpr,
-    C: tl.constexpr,
     T: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    expert, choices = tl.program_id(0), tl.arange(0, C)[None, :]
+    expert = tl.program_id(0)
     found = 0
     for first in range(0, tokens, T):
-        rows = (first + tl.arange(0, T))[:, None]
-        pairs = rows * CHOICES + choices
-        chosen = tl.load(ids + pairs, (rows < tokens) & (choices < CHOICES), -1)
-        pair = tl.max(tl.where(chosen == expert, pairs, -1), 1)
+        pair = _pair_of(expert, ids, first + tl.arange(0, T), tokens, CHOICES)
         ranks = tl.cumsum((pair >= 0).to(tl.int32), 0)
         tl.store(members + expert * tokens + found + ranks - 1, pair, pair >= 0)
         found += tl.max(ranks)
@@ -96,6 +109,6 @@ def group_pairs(ids: Tensor, experts: int, cleared: Tensor | None = None) -> Gro
         return Grouping(ids, None, None)
     counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens)
     block, warps = (32, 1) if tokens <= 32 else (256, 8) if tokens <= 512 else (2048, 16)
-    sizes = (tokens, choices, triton.next_power_of_2(choices), block)
+    sizes = (tokens, choices, block)
     launch(_group, (experts,), ids, counts, members, cleared, *sizes, num_warps=warps)
     return Grouping(ids, counts, members)

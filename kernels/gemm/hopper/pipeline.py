@@ -47,12 +47,14 @@ def _copy_weights(
     only = gl.arange(0, 1, units.in_each_warp(1, 1))
     unit, turn = gl.program_id(0), 0
     while unit < work[0]:
-        expert, _place, _first, _count, column = units.locate(unit, work, V)
+        expert, _place, _first, count, column = units.locate(unit, work, V)
         line = expert * (2 * BLOCK * V.columns) + column
         for k in range(DEPTH):
             step = turn * DEPTH + k
             at = step % STAGES
             mbarrier.wait(free.index(at), (step // STAGES & 1) ^ 1)
+            # Where memory is the limit, two steps go together: it serves 256 adjacent bytes faster.
+            mbarrier.wait(free.index(at | 1), (step // STAGES & 1) ^ 1, pred=count <= HALF)
             mbarrier.expect(full.index(at), 2 * BLOCK * BLOCK)
             for side in gl.static_range(2):
                 corner, tile = [line + side * APART, k * BLOCK], tiles.index(2 * at + side)
