@@ -41,6 +41,7 @@ class Chip(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one program may use
     gluon: bool  # whether kernels written for sm_90 in Triton 3.6's Gluon can run
+    bytes_a_cycle: float  # from memory, in a cycle of the processors' clock
 
 
 @functools.cache
@@ -49,21 +50,36 @@ def chip() -> Chip:
     # Gluon is experimental: it changes between releases, and the interpreter cannot run it.
     gluon = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
     if not torch.cuda.is_available():
-        return Chip(hopper=True, processors=132, shared_bytes=227 * 1024, gluon=gluon)
+        return Chip(True, processors=132, shared_bytes=227 * 1024, gluon=gluon, bytes_a_cycle=1693)
     gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     sizes = (gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
-    return Chip(gpu.major >= 9, *sizes, gluon=gluon and gpu.major == 9)
+    bandwidth = 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    return Chip(gpu.major >= 9, *sizes, gluon and gpu.major == 9, bandwidth / gpu.clock_rate)
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def await_inputs(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
     """Wait for the kernel before this one, then let the next one start its own prologue.
 
-    Every program calls this before it reads anything but weights, writes, or returns.
+    Every program calls this before it reads anything but weights, writes, or returns. With EARLY,
+    the next one starts first. That pays only where it spends the time on fetching weights.
     """
-    if OVERLAP:
+    if OVERLAP and EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
+    elif OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pause(cycles: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .u32 start; .reg .pred waits; mov.u32 start, %clock;"
+        "AGAIN: mov.u32 $0, %clock; sub.u32 $0, $0, start; setp.lt.u32 waits, $0, $1;"
+        "@waits nanosleep.u32 20; @waits bra AGAIN; }",
+        "=&r,r", [cycles], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @functools.cache

@@ -25,11 +25,12 @@ def _merge(
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     begin, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)  # from the host
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EARLY)
     if begin == end:
         return
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -62,5 +63,5 @@ def merge(
     block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, channels // dim), 4)
     grid = (tokens, triton.cdiv(heads, block_heads))
     warps = warps_for(block_heads * block_parts * dim, per_thread=16 if 8 < tokens <= 64 else 32)
-    sizes = (heads, dim, block_heads, block_parts)
+    sizes = (heads, dim, block_heads, block_parts, tokens == 1)
     launch(_merge, grid, parts, part_lse, first_parts, out, lse, *sizes, num_warps=warps)

@@ -11,7 +11,7 @@ from torch import Tensor
 from kernels.attention.flash import ITEM_FIELDS, Items, Keys, Results, Tiles, flash
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.attention.merge import merge
-from kernels.attention.tiling import choose_tiling
+from kernels.attention.tiling import SPLIT_PREFILL_TOKENS, choose_tiling
 from kernels.attention.work_list import (
     Cut,
     count_pieces,
@@ -24,7 +24,6 @@ from kernels.attention.work_list import (
 )
 from kernels.gemm.per_head import per_head_product
 
-SPLIT_PREFILL_TOKENS = 512  # a larger step fills the chip with whole tiles
 WIDE_PIECE_KEYS = 256  # a wide tile's partial result costs as much as many keys
 
 
@@ -36,7 +35,7 @@ class _Lists(NamedTuple):
     new_used: Any
     first_parts: Any
     narrow: Any  # decodes
-    wide: Any  # prefills; under MLA their cached keys only, and the decodes' shared prefixes
+    wide: Any  # prefills (under MLA their cached keys only), and some shapes' shared prefixes
     new: Any  # under MLA, the prefills' own keys
 
 
@@ -54,7 +53,7 @@ class _Layout:
         self.loose = geometry.loose
         self.narrow = cut(tiling.narrow, tiling.narrow_programs, tiling.narrow.keys)
         self.wide = cut(tiling.wide, tiling.wide_programs, WIDE_PIECE_KEYS)
-        self.shares_widely = latent and shape.tokens > 8
+        self.shares_widely = tiling.wide_prefixes
         self.has_wide = shape.mixed or self.shares_widely
         self.splits_prefills = shape.mixed and shape.tokens <= SPLIT_PREFILL_TOKENS
         sequences = min(shape.tokens, geometry.max_sequences)
@@ -102,8 +101,10 @@ class Backend:
         lists = layout.lists(words)
         if self._latent and not layout.shares_widely:
             sequences = sequences._replace(shared=None)
-        narrow, shared = decode_spans(sequences, layout.wide if self._latent else layout.narrow)
-        narrow, wide = (narrow, shared) if self._latent else (join(narrow, shared), None)
+        narrow, shared = decode_spans(
+            sequences, layout.wide if layout.shares_widely else layout.narrow
+        )
+        narrow, wide = (narrow, shared) if layout.shares_widely else (join(narrow, shared), None)
         prefills = None
         if shape.mixed:
             keys = "cached" if self._latent else "all"

@@ -15,10 +15,13 @@ from torch import Tensor
 from kernels import operands
 from kernels.activation.fused import activate
 from kernels.encoding.fused import row_block, scale_of, to_codes
-from kernels.launch import await_inputs, chip, launch
+from kernels.launch import await_inputs, chip, launch, pause
 from kernels.operands import Activations, Encoding, Matrix
 
 GROUP = tl.constexpr(operands.GROUP)
+# The programs of a matrix up to this size all start at once. If they also asked at once, the few
+# loads of the kernel before would wait behind theirs, so they ask at the pace of the memory.
+STAGGERED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,7 @@ def _vector(
     out: tl.tensor,
     ids: tl.tensor,
     pair_weights: tl.tensor,
+    stagger: tl.tensor,
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -118,6 +122,8 @@ def _vector(
     AWAITS_ROUTER: tl.constexpr = GATED and ids is not None
     first, row = tl.program_id(0) * V.n, tl.program_id(1)
     await_inputs(OVERLAP and AWAITS_ROUTER)
+    if OVERLAP and ids is None:
+        pause((tl.program_id(0) * stagger).to(tl.int32))
     expert = row * 0 if ids is None else tl.load(ids + row, cache_modifier=".cg")
     weights = _load_rows(w, w_scales, tl.maximum(expert, 0), first, V)
     if GATED:
@@ -142,7 +148,7 @@ def _shares(weight: Matrix, rows: int, gated: bool) -> tuple[int, int]:
     height, inputs = weight.values.shape[-2:]
     outputs, row_bytes = height // (1 + gated), row_block(inputs) * weight.values.itemsize
     warps = max(1, min(4, row_bytes // 512))
-    per_thread = 128 if weight.encoding.startswith("fp8") else 64
+    per_thread = 128 if weight.encoding.startswith("fp8") or row_bytes < 512 else 64
     most = min(per_thread * 32 * warps // (row_bytes << gated), outputs * rows // chip().processors)
     block = weight.scale_rows if weight.encoding == "fp8_group" else 0
     return math.gcd(1 << max(1, most).bit_length() - 1, outputs, block), warps
@@ -166,8 +172,19 @@ def _launch(
         *(n, row_block(inputs), 16 // values.itemsize, inputs, outputs),
         *(1 if ids is None else ids.shape[1], weight.encoding, weight.scale_rows, activation),
     )
+    program_bytes = weight.values.nbytes * n / outputs * (weight.values.nbytes <= STAGGERED_BYTES)
+    stagger = program_bytes / chip().bytes_a_cycle
     tensors = (values, x.scales if encoded else None, weight.values, weight.scales, bias, out)
-    launch(_vector, (outputs // n, rows), *tensors, ids, pair_weights, variant, num_warps=warps)
+    launch(
+        _vector,
+        (outputs // n, rows),
+        *tensors,
+        ids,
+        pair_weights,
+        stagger,
+        variant,
+        num_warps=warps,
+    )
     return out
 
 

@@ -41,13 +41,14 @@ def _add_norm(
     WIDTH: tl.constexpr,
     ENCODING: tl.constexpr,
     C: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, C)[None, :]
     inside = columns < WIDTH
     scale = tl.load(weight + columns, inside, 0.0)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EARLY)
     total = _load_sum(terms + token * STRIDE + columns, inside, TERMS, WIDTH)
     if residual is not None:
         stream = residual + token * WIDTH + columns
@@ -109,7 +110,7 @@ def add_norm(
         assert encoding == "plain" and out.is_contiguous()
         result = Activations(out)
     columns = row_block(width)
-    layout = (terms.stride(0), count, width, encoding, columns)
+    layout = (terms.stride(0), count, width, encoding, columns, tokens == 1)
     warps = warps_for(columns, per_thread=8 if few_rows(tokens) else 16)
     numbers = (float(eps), float(gain), float(offset))
     launch(

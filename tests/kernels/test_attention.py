@@ -100,6 +100,7 @@ def check_grouped(scene, module, scoring):
     [
         (8, 2, 64, Scoring(0.2)),
         (7, 1, 16, Scoring(0.2)),
+        (16, 2, 64, Scoring(0.2)),
         (2, 2, 128, Scoring(0.3, window=70, soft_cap=2.0)),
     ],
 )
@@ -170,7 +171,7 @@ def test_f25_slots_past_32_bits(module, writer):
 @given(
     st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 5000)), max_size=40),
     st.lists(st.tuples(st.integers(0, 9000), st.integers(2, 300)), max_size=4),
-    st.sampled_from([(16, 8, False), (7, 1, False), (16, 1, True), (128, 1, True)]),
+    st.sampled_from([(16, 8, False), (7, 1, False), (32, 4, False), (16, 1, True), (128, 1, True)]),
 )
 def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, heads):
     prefills = sorted(prefills, key=lambda span: span[0] == 0)
