@@ -22,7 +22,7 @@ import aiohttp
 import torch
 from safetensors.torch import load_file, save_file
 
-from framework.measure.machine import gpu_bytes_in_use, resident_bytes
+from framework.measure.machine import gpu_bytes_held, gpu_bytes_in_use, resident_bytes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import random_prompts
 from tests.support.server import Server
@@ -177,8 +177,12 @@ class Soak:
 
 
 def memory_bytes(server: Server, on_gpu: bool) -> dict[str, int]:
-    host = {"Host": resident_bytes(server.process.pid)}
-    return host | {"GPU": gpu_bytes_in_use()} if on_gpu else host
+    sizes = {"Host": resident_bytes(server.process.pid)}
+    if on_gpu and (own := gpu_bytes_held(server.process.pid)):
+        sizes["GPU"] = own
+    elif on_gpu:
+        sizes["The whole GPU's"] = gpu_bytes_in_use()
+    return sizes
 
 
 async def run(server: Server, root: Path, seconds: float, on_gpu: bool) -> None:

@@ -1,18 +1,24 @@
-"""Split a step on the GPU into kernels, with each one's share and the distance from the roofline.
+"""Split a step on the GPU into kernels, with each one's share and its distance from the roofline.
 
     python benchmarks/step_profile.py [--steps single,batch] model=qwen3_8b [override ...]
 
 Weights are random. Steps run through the real scheduler and runner, with graphs and overlap.
-Kernels overlap, so each is charged the time from the end of the one before to its own.
+Kernels overlap, so each is charged the time from the end of the one before to its own. Kernels that
+make one operation share a line. The experts' prefetch runs beside the others, and is left out.
 """
 
 import argparse
+import itertools
+import math
 import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -26,6 +32,10 @@ from framework.logs import configure_logging
 from framework.planner.planning import make_plan
 from framework.protocol import Abort, Sampling, Submit
 from framework.scheduler.scheduler import Scheduler
+from kernels.attention.interface import Shape
+from kernels.attention.paged import Work
+from kernels.check import ROW_KERNELS
+from kernels.operands import Matrix
 
 BYTES_A_SECOND, FLOPS_16BIT, FLOPS_8BIT = 3.0e12, 798e12, 1500e12  # an H100
 PREFIX_GROUPS = 8
@@ -36,6 +46,12 @@ class Scene(NamedTuple):
     context: int  # mean tokens of a decode, after the shared prefix
     prefix: int = 0
     prompts: tuple[int, ...] = ()  # new in every step
+
+
+class Launch(NamedTuple):
+    name: str
+    seconds: float
+    gap: float  # before it, with nothing running
 
 
 SCENES = {
@@ -78,43 +94,110 @@ class Load:
         pass
 
 
-def roofline_seconds(runner, scene: Scene) -> float:
-    """Experts are hit uniformly, and a shared prefix is read once."""
-    model = runner.model
-    architecture, tokens = model.architecture, scene.decodes + sum(scene.prompts)
-    eight_bits = model.context.quantization.name != "none"
-    head = architecture.vocabulary * architecture.hidden
-    read, used = 2.0 * head, 0.0
-    for block, layer in zip(architecture.blocks, model.branches, strict=True):
-        share = getattr(block.branch, "routing", None)
-        share = share.top_k / block.branch.experts if share else 1
-        read += layer.nbytes * (1 - (1 - share) ** tokens)
-        used += layer.nbytes * share / (1 if eight_bits else 2)
-    cached = scene.decodes * scene.context + PREFIX_GROUPS * scene.prefix
-    read += cached * runner.cache[:, :, 0, :, 0].nbytes
-    first = architecture.attentions[0]
-    latent = isinstance(first, LatentAttention)
-    width = first.plain_dim + first.rope_dim + first.value_dim if latent else 2 * first.head_dim
+def attention_seconds(runner, scene: Scene) -> float:
+    """One layer's roofline, with a shared prefix read once."""
+    spec = runner.model.architecture.attentions[0]
+    latent = isinstance(spec, LatentAttention)
+    width = spec.plain_dim + spec.rope_dim + spec.value_dim if latent else 2 * spec.head_dim
     pairs = sum(length * (scene.prefix + length / 2) for length in scene.prompts)
-    plain = 2 * (pairs * first.heads * width * len(architecture.attentions) + head * scene.decodes)
-    arithmetic = (
-        2 * used * tokens / (FLOPS_8BIT if eight_bits else FLOPS_16BIT) + plain / FLOPS_16BIT
-    )
-    return max(read / BYTES_A_SECOND, arithmetic)
+    cached = scene.decodes * scene.context + PREFIX_GROUPS * scene.prefix
+    read = cached * runner.cache[0, :, 0, :, 0].nbytes
+    return max(read / BYTES_A_SECOND, 2 * pairs * spec.heads * width / FLOPS_16BIT)
 
 
-def kernel_times(profile: torch.profiler.profile) -> Counter:
-    """Microseconds by kernel, in the order of a layer; a name includes the kernel before."""
+def activation_bytes(value: object) -> int:
+    """Caches and tables have other shapes or types, and only a few of their rows are touched."""
+    if isinstance(value, tuple | list):
+        return 0 if isinstance(value, Matrix) else sum(map(activation_bytes, value))
+    counted = torch.is_tensor(value) and value.is_floating_point() and value.ndim < 4
+    return value.nbytes if counted else 0
+
+
+def roofline_seconds(name: str, arguments: tuple, result: object) -> float:
+    matrices = [value for value in arguments if isinstance(value, Matrix)]
+    if not matrices:
+        return activation_bytes(result if name == "embed" else (arguments, result)) / BYTES_A_SECOND
+    rows, share = arguments[0].tokens, 1.0
+    if name == "run_experts":
+        chosen = arguments[1][arguments[1] >= 0]
+        rows, share = len(chosen), len(chosen.unique()) / len(matrices[0].values)
+    operations = 2 * rows * sum(math.prod(matrix.values.shape[-2:]) for matrix in matrices)
+    rate = FLOPS_16BIT if matrices[0].encoding == "plain" else FLOPS_8BIT
+    return max(share * sum(m.nbytes for m in matrices) / BYTES_A_SECOND, operations / rate)
+
+
+def kernel_times(run: Callable[[], object]) -> list[Launch]:
+    """In the order of their ends."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.synchronize()
+        run()
+        torch.cuda.synchronize()
     events = profile.profiler.kineto_results.events()
     spans = sorted(
-        (e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type().name == "CUDA"
+        (event.end_ns(), event.start_ns(), event.name())
+        for event in events
+        if event.device_type().name == "CUDA" and event.name() != "_prefetch"
     )
-    times, last, before = Counter(), spans[0][1], ""
-    for end, start, name in spans:
-        name = name.removeprefix("void ").replace("at::native::", "").lstrip("_")[:14]
-        times[f"{before}>{name}"] += (end - max(start, last)) / 1e3
-        last, before = end, name[:5]
-    return times
+    lasts = [0, *(end for end, _, _ in spans)]
+    return [
+        Launch(name, (end - max(start, last)) / 1e9, max(0, start - last) / 1e9)
+        for (end, start, name), last in zip(spans, lasts, strict=False)
+    ]
+
+
+def list_operations(runner, scene: Scene, shape: Shape) -> list[tuple[str, int, float]]:
+    """The forward pass's operations: a label, the number of launches, and the roofline."""
+    context, operations, inside = runner.model.context, [], []
+    owners = [(context.moe, "run_experts"), (context.ops.routing, "route")]
+    owners += [(getattr(context.ops, op), name) for op in ROW_KERNELS for name in ROW_KERNELS[op]]
+    owners += [(Work, "attend"), (Work, "attend_latent")]
+
+    def watched(name: str, function: Callable) -> Callable:
+        def call(*arguments: object, **options: object) -> object:
+            inside.append(name)
+            result = function(*arguments, **options)
+            inside.pop()
+            if not inside:
+                torch.cuda._sleep(1)  # marks the end; the next one ends the roofline's own launches
+                attends = name.startswith("attend")
+                limit = (
+                    attention_seconds(runner, scene)
+                    if attends
+                    else roofline_seconds(name, arguments, result)
+                )
+                torch.cuda._sleep(1)
+                sizes = [str(list(m.values.shape)) for m in arguments if isinstance(m, Matrix)]
+                operations.append((" ".join([name, *sizes[:1]]), limit))
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in owners:
+            patches.enter_context(patch.object(owner, name, watched(name, getattr(owner, name))))
+        launches = kernel_times(lambda: runner.run_model(shape))
+    marks = "".join("|" if "spin_kernel" in each.name else "k" for each in only_kernels(launches))
+    counts = map(len, marks.split("|")[::2])
+    return [(label, n, limit) for (label, limit), n in zip(operations, counts, strict=False)]
+
+
+def only_kernels(launches: list[Launch]) -> list[Launch]:
+    return [launch for launch in launches if not launch.name.startswith("Mem")]
+
+
+def split_step(runner, scene: Scene, shape: Shape, busy: float) -> list[tuple[str, float, float]]:
+    """(label, seconds, roofline) for each kind of operation. The rest is the head's."""
+    launches = iter(only_kernels(kernel_times(lambda: runner.graphs.run(runner.run_model, shape))))
+    spent, limits = Counter(), Counter()
+    for label, count, limit in list_operations(runner, scene, shape):
+        own = list(itertools.islice(launches, count))
+        names = sorted({each.name.removeprefix("void ").lstrip("_")[:9] for each in own})
+        spent[f"{label}: {', '.join(names)}"] += sum(each.seconds for each in own)
+        limits[f"{label}: {', '.join(names)}"] += limit
+    assert next(launches, None) is None, "the graph has launches that no operation made"
+    head = 2 * runner.model.architecture.vocabulary * runner.model.architecture.hidden
+    rest = ("head and sampler", busy - spent.total(), head / BYTES_A_SECOND)
+    return [*((label, spent[label], limits[label]) for label in spent), rest]
 
 
 def measure(runner, plan, pool_tokens: int, name: str) -> None:
@@ -136,22 +219,24 @@ def measure(runner, plan, pool_tokens: int, name: str) -> None:
     steps = 4 if name == "prefill" else 20
     run(2)
     seconds = run(steps)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        torch.cuda.synchronize()
-        run(3)
-        torch.cuda.synchronize()
+    launches = kernel_times(lambda: run(steps))
+    busy = sum(launch.seconds for launch in launches) / steps
+    gaps = sum(launch.gap for launch in launches[1:]) / steps
+    shape = runner.padded(Shape(scene.decodes + sum(scene.prompts), bool(scene.prompts)))
+    lines = split_step(runner, scene, shape, busy)
     load.steady, load.commands = False, [Abort(list(range(load.count + 1)))]
     run(3)
 
-    times = kernel_times(profile)
-    busy, limit = sum(times.values()) / 3e6, roofline_seconds(runner, scene)
+    limit = sum(limit for _, _, limit in lines)
     print(
         f"{name}: {seconds * 1e3:.2f} ms a step, {busy * 1e3:.2f} in kernels "
-        f"({1 - busy / seconds:.1%} idle), "
+        f"({gaps / (busy + gaps):.1%} idle while traced), "
         f"{limit * 1e3:.2f} at the roofline ({limit / seconds:.0%})"
     )
-    shares = [(kernel, spent / 3e6 / busy) for kernel, spent in times.items()]
-    print("   ", ", ".join(f"{kernel} {share:.1%}" for kernel, share in shares if share >= 0.005))
+    print("   share  of roofline")
+    for label, spent, limit in lines:
+        if spent >= 0.005 * busy:
+            print(f"  {spent / busy:6.1%}  {limit / spent:11.0%}  {label}")
 
 
 def main() -> None:

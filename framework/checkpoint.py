@@ -94,6 +94,16 @@ def fetch_weights(path: str, revision: str | None = None) -> list[Path]:
     return shards
 
 
+def fetch_newest(path: str) -> str | None:
+    """Fetch a hub model's newest commit, even if an older one is on disk, and name it.
+
+    A folder is only checked, and has no commit.
+    """
+    revision = hub.download(path, None, METADATA).name if hub.is_id(path) else None
+    fetch_weights(path, revision)
+    return revision
+
+
 def stored_tensors(folder: Path) -> dict[str, str | None]:
     """Each tensor's safetensors dtype by name, or None where its shard is not on disk yet."""
     tensors: dict[str, str | None] = dict.fromkeys(_weight_map(folder))

@@ -104,6 +104,7 @@ class WeightUpdate(Struct, frozen=True, kw_only=True):
     """
 
     path: str = ""  # a whole checkpoint
+    revision: str | None = None  # its commit on the hub, so that all nodes take the same
     config_overrides: dict[str, Any] = {}
     tensors: list[TensorSpec] = []
     group: str = ""  # the trainer's, which will broadcast `tensors`; without one, only check

@@ -73,12 +73,17 @@ def await_inputs(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
 
 
 @triton.jit
-def pause(cycles: tl.tensor) -> None:
+def clock() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def await_cycles(start: tl.tensor, cycles: tl.tensor) -> None:
+    """Wait until so many have passed since the `clock` showed `start`."""
     tl.inline_asm_elementwise(
-        "{ .reg .u32 start; .reg .pred waits; mov.u32 start, %clock;"
-        "AGAIN: mov.u32 $0, %clock; sub.u32 $0, $0, start; setp.lt.u32 waits, $0, $1;"
-        "@waits nanosleep.u32 20; @waits bra AGAIN; }",
-        "=&r,r", [cycles], tl.int32, False, 1,
+        "{ .reg .pred waits; AGAIN: mov.u32 $0, %clock; sub.u32 $0, $0, $1;"
+        "setp.lt.u32 waits, $0, $2; @waits nanosleep.u32 20; @waits bra AGAIN; }",
+        "=&r,r,r", [start, cycles.to(tl.int32)], tl.int32, False, 1,
     )  # fmt: skip
 
 
@@ -94,18 +99,24 @@ class _Constants:
         return self._text  # Triton's cache key
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, overlaps: bool = True, **options: Any
+) -> None:
     """Launch a kernel whose last parameter is `OVERLAP`. The one before may be a dataclass."""
     compiled = not triton.knobs.runtime.interpret
     if compiled and dataclasses.is_dataclass(args[-1]):
         args = (*args[:-1], _Constants(args[-1]))
-    overlap = compiled and chip().hopper
+    overlap = overlaps and compiled and chip().hopper
     options |= {"OVERLAP": overlap, "launch_pdl": overlap}
     rehearsed = _rehearsed.get()
     if rehearsed is None:
         kernel[grid](*args, **options)
     else:
         rehearsed.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+
+def rehearsing() -> bool:
+    return _rehearsed.get() is not None
 
 
 def set_batch_invariance(wanted: bool) -> None:

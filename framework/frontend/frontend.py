@@ -5,7 +5,7 @@ import itertools
 import random
 import time
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -24,6 +24,8 @@ from framework.protocol import Abort, EngineLink, ExpertLoad, Output, Progress, 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps sample 1 of seed 0 apart from sample 0 of seed 1
 _GRAMMAR_FAULT = "grammar: "  # how the engine starts the message of a grammar's failure
 _POLL_SECONDS = 0.005
+
+T = TypeVar("T")
 
 
 class Frontend:
@@ -164,13 +166,14 @@ class Frontend:
             layers[load.layer] = load
         return [layers[layer] for layer in sorted(layers)]
 
-    async def unless_closed(self, work: Awaitable[object]) -> None:
+    async def unless_closed(self, work: Awaitable[T]) -> T:
         """Wait for `work`, but give it up when the frontend closes."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         await asyncio.wait([task, self._closed], return_when=asyncio.FIRST_COMPLETED)
         if task.cancel():
             self._check_open()
-        task.result()
+        result: T = task.result()
+        return result
 
     def close(self, error: CallError) -> None:
         """Fail the open calls, and refuse all later ones."""

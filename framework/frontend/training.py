@@ -10,7 +10,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 import msgspec
 
 from framework.architecture.names import tensor_names
-from framework.checkpoint import fetch_weights
+from framework.checkpoint import fetch_newest
 from framework.errors import PartitaError
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
 from framework.frontend.frontend import Frontend
@@ -94,12 +94,12 @@ class Training:
             raise RequestError("model_path", "is not a path")
         try:
             # Requests go on during a download.
-            await self._frontend.unless_closed(in_daemon_thread(fetch_weights, path))
+            revision = await self._frontend.unless_closed(in_daemon_thread(fetch_newest, path))
         except Unavailable:
             raise
         except (PartitaError, OSError) as error:
             raise RequestError("model_path", str(error).replace("model.path=", "")) from None
-        update = WeightUpdate(path=path, config_overrides=self._overrides)
+        update = WeightUpdate(path=path, revision=revision, config_overrides=self._overrides)
         updated = await self._apply(await self._check(update), version, abort)
         self.model_path = path
         return updated

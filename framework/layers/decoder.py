@@ -61,6 +61,8 @@ class Decoder(Composite):
         terms, boundary = residual[:, None], None
         for index in only or range(len(self.branches)):
             branch = self.branches[index]
+            if isinstance(branch, MoeLayer):
+                branch.prefetch(len(residual))
             wanted: dict[str, Any] = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
             x = (
                 boundary(terms, residual, **wanted)
@@ -71,6 +73,7 @@ class Decoder(Composite):
                 tap[: len(residual)] = residual
             terms, boundary = branch(x, batch), self._boundaries[index]
         self._boundaries[-1](terms, residual, out=out)
+        self.context.ops.prefetch.end()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""

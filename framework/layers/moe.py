@@ -14,6 +14,8 @@ from framework.weights.source import Source
 from kernels.operands import Activations
 from kernels.routing.reference import Rule
 
+PREFETCH_TOKENS = 512  # the norm and router of a larger step keep the memory busy themselves
+
 
 def _shared_slots(spec: Moe, context: Context) -> int:
     """How many more routed experts the shared MLP can be cut into, which saves its launches."""
@@ -91,6 +93,11 @@ class MoeLayer(Composite):
     def chosen(self, expert_ids: Tensor, tokens: int) -> Tensor:
         """This layer's [tokens, choices] within `Batch.expert_ids`."""
         return expert_ids[self._index, : tokens * self.router.choices].view(tokens, -1)
+
+    def prefetch(self, tokens: int) -> None:
+        """Start on the first experts before the router has spoken, if it will likely want them."""
+        if self._spec.experts <= tokens * self._spec.routing.top_k and tokens <= PREFETCH_TOKENS:
+            self._ops.prefetch.begin(self._experts.gate_up.values)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         plain = x.operand("plain")

@@ -15,6 +15,7 @@ class Ops:
         self.ngram = self._module("ngram")
         self.norm = self._module("norm")
         self.pages = self._module("pages")
+        self.prefetch = self._module("prefetch")
         self.rope = self._module("rope")
         self.routing = self._module("routing")
 

@@ -1,6 +1,8 @@
 """The machine that a measurement runs on, and the memory that a server takes of it."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 import pynvml
@@ -23,26 +25,47 @@ def describe_machine(config: Config, plan: Plan) -> tuple[str, int]:
     return find_hardware(real).name, count_gpus(config)
 
 
-def gpu_bytes_in_use() -> int:
-    """Over all GPUs. A container hides which process holds what, so callers take differences."""
+def _sum_over_gpus(read: Callable[[Any], int]) -> int:
     pynvml.nvmlInit()
     try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         total = 0
-        for handle in handles:
+        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
             with contextlib.suppress(pynvml.NVMLError):  # MIG and unified memory do not say
-                total += int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+                total += int(read(handle))
         return total
     finally:
         pynvml.nvmlShutdown()
 
 
+def gpu_bytes_in_use() -> int:
+    """Over all GPUs. A container hides which process holds what, so callers take differences."""
+    return _sum_over_gpus(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    try:
+        parent = psutil.Process(pid)
+        return [parent, *parent.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def gpu_bytes_held(pid: int) -> int:
+    """By a process and all that it has started; 0 where a container hides who holds what."""
+    pids = {process.pid for process in _family(pid)}
+    return _sum_over_gpus(
+        lambda handle: sum(
+            holder.usedGpuMemory or 0
+            for holder in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            if holder.pid in pids
+        )
+    )
+
+
 def resident_bytes(pid: int) -> int:
     """Of a process and all that it has started."""
     total = 0
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_info().rss
+    for process in _family(pid):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
     return total

@@ -75,7 +75,8 @@ def compare_kernels(runner: Runner, plan: Plan) -> Witness:
 
 
 def _steps(vocabulary: int, sequences: int, chunk: int, pages: int) -> Iterator[Step]:
-    """Prefills that fill the cache, a step with every kind of sequence, and one of decodes."""
+    """Prefills that fill the cache, a step with every kind of sequence, one of decodes, and
+    one of a single token, which has kernels of its own."""
     rows, sampling = list(range(sequences)), Sampling(temperature=2.0, top_k=40, top_p=0.9)
     generator = torch.Generator().manual_seed(0)
     prompts = torch.randint(vocabulary, (sequences, 2 * chunk + 1), generator=generator).tolist()
@@ -93,6 +94,8 @@ def _steps(vocabulary: int, sequences: int, chunk: int, pages: int) -> Iterator[
     yield Step(rows=rows, starts=starts, counts=counts, samples=silent)
     ends = [start + count for start, count in zip(starts, counts, strict=True)]
     yield Step(rows=rows, starts=ends, counts=[1] * sequences, samples=drawing)
+    if sequences > 1:
+        yield Step(rows=[1], starts=[ends[1] + 1], counts=[1], samples=[False])
 
 
 def _setting(runner: Runner, plan: Plan) -> dict[str, Any]:

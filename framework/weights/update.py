@@ -22,9 +22,9 @@ STATIC_INT8, BLACKWELL = "static.StaticInt8", "blackwell.Nvfp4Blackwell"
 
 
 def from_disk(plan: Plan, architecture: Architecture, update: WeightUpdate) -> CheckpointSource:
-    folder = fetch_metadata(update.path)
+    folder = fetch_metadata(update.path, update.revision)
     config = merged(read_json(folder / "config.json"), update.config_overrides)
-    tensors = map_shards(fetch_weights(update.path))
+    tensors = map_shards(fetch_weights(update.path, update.revision))
     stored = recognize(config, {}, stored_tensors(folder), str(folder))
     source = CheckpointSource(architecture, tensors, stored.format == "fp8_block")
     _check_config(plan, architecture, config, folder)

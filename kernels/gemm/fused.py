@@ -102,11 +102,13 @@ def _multiply(
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    if not invariant():
-        return reference.logits(x, weight)
     head = Matrix(weight, weight.dtype)
-    tiles = invariant_tiles(False, head, gated=False)
-    return product(Activations(x), head, None, tiles, precise=True)[:, 0]
+    if invariant():
+        tiles = invariant_tiles(False, head, gated=False)
+        return product(Activations(x), head, None, tiles, precise=True)[:, 0]
+    if dense_kernel(len(x), head) == "vectors":
+        return vector_product(Activations(x), head, None, None, precise=True)
+    return reference.logits(x, weight)
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:

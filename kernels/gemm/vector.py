@@ -15,7 +15,7 @@ from torch import Tensor
 from kernels import operands
 from kernels.activation.fused import activate
 from kernels.encoding.fused import row_block, scale_of, to_codes
-from kernels.launch import await_inputs, chip, launch, pause
+from kernels.launch import await_cycles, await_inputs, chip, clock, launch
 from kernels.operands import Activations, Encoding, Matrix
 
 GROUP = tl.constexpr(operands.GROUP)
@@ -123,7 +123,7 @@ def _vector(
     first, row = tl.program_id(0) * V.n, tl.program_id(1)
     await_inputs(OVERLAP and AWAITS_ROUTER)
     if OVERLAP and ids is None:
-        pause((tl.program_id(0) * stagger).to(tl.int32))
+        await_cycles(clock(), tl.program_id(0) * stagger)
     expert = row * 0 if ids is None else tl.load(ids + row, cache_modifier=".cg")
     weights = _load_rows(w, w_scales, tl.maximum(expert, 0), first, V)
     if GATED:

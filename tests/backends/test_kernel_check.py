@@ -65,7 +65,7 @@ def test_sound_kernels_pass_and_are_checked_once(interpreter, one_layer, tmp_pat
 
 
 def one_wrong_row(out):
-    out[1] = -out[1]
+    out[min(1, len(out) - 1)] *= -1
     return out
 
 

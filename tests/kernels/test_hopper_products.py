@@ -39,7 +39,7 @@ def test_dense(dtype, tokens):
 
 
 @pytest.mark.parametrize("tokens", [25, 700, 5000])
-@pytest.mark.parametrize(("experts", "width"), [(70, 384), (260, 128)])
+@pytest.mark.parametrize(("experts", "width"), [(70, 384), (260, 128), (90, 256)])
 def test_experts(experts, width, tokens):
     dtype, hidden, choices = torch.bfloat16, 1024, 6
     gate_up = random_matrix("fp8_group", dtype, [width, width], hidden, experts=(experts,))

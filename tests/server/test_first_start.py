@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from safetensors.torch import load, save
 
 from tests.support.hub import Hub
 from tests.support.server import (
@@ -86,6 +87,29 @@ def test_sigterm_does_not_wait_for_the_download_of_an_update(hub, checkpoints):
         assert server.process.wait(PROMISED_SECONDS) == 0
         assert_gone(children)
         assert "Traceback" not in server.log
+
+
+def test_an_update_from_a_hub_id_takes_its_newest_commit(hub):
+    def reply():
+        return server.complete("Hi", max_tokens=8, temperature=0, ignore_eos=True)["text"]
+
+    def update():
+        server.ok("/update_weights_from_disk", {"model_path": "owner/tiny"})
+
+    model = "model.path=owner/tiny", "cache.pool_tokens=1024"
+    with Server(*model, environment=hub.environment) as server:
+        server.ready()
+        first, files = reply(), hub.repositories["tiny"]
+        flipped = {
+            name: tensor.flip(0) for name, tensor in load(files["model.safetensors"]).items()
+        }
+        hub.commit, files["model.safetensors"] = "b" * 40, save(flipped)
+        update()
+        assert (second := reply()) != first
+        hub.shutdown()
+        hub.server_close()
+        update()
+        assert reply() == second
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,6 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "a" * 40
-
 
 class Hub(ThreadingHTTPServer):
     """`repositories` holds the files of each `owner/<name>`. One named `gated` is."""
@@ -16,6 +14,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, repositories, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.requests = repositories, []
+        self.commit = "a" * 40
         self.stalled_file = None  # it stops half way, until the hub closes
         self.stalling, self.closing = threading.Event(), threading.Event()
         self.environment = {
@@ -44,16 +43,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(404, "{}", {"X-Error-Code": "RepoNotFound"})
         elif action == "tree":
             listed = [
-                {"type": "file", "path": f, "size": len(files[f]), "oid": _oid(f)} for f in files
+                {"type": "file", "path": f, "size": len(files[f]), "oid": _oid(files[f])}
+                for f in files
             ]
             self.reply(200, json.dumps(listed))
         elif action != "resolve":
-            self.reply(200, json.dumps({"id": f"owner/{name}", "sha": COMMIT}))
+            self.reply(200, json.dumps({"id": f"owner/{name}", "sha": self.server.commit}))
         elif name == "gated":
             self.reply(401, "{}", {"X-Error-Code": "GatedRepo"})
         else:
             file = self.path.rpartition("/")[2]
-            headers = {"X-Repo-Commit": COMMIT, "ETag": _oid(file)}
+            headers = {"X-Repo-Commit": self.server.commit, "ETag": _oid(files[file])}
             self.reply(200, files[file], headers, stalls=file == self.server.stalled_file)
 
     do_HEAD = do_GET
@@ -76,5 +76,5 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _oid(name):
-    return hashlib.sha1(name.encode()).hexdigest()
+def _oid(content):
+    return hashlib.sha1(content.encode() if isinstance(content, str) else content).hexdigest()

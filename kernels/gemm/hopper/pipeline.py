@@ -44,25 +44,30 @@ def _copy_weights(
     _, _, tiles, scales, full, free = ring
     DEPTH: gl.constexpr = V.inputs // BLOCK
     APART: gl.constexpr = BLOCK if V.activation is None else V.outputs
+    # Experts often wait for memory, which serves two adjacent steps faster together.
+    RUN: gl.constexpr = 2 - DEPTH % 2 if V.experts > 0 else 1
     only = gl.arange(0, 1, units.in_each_warp(1, 1))
     unit, turn = gl.program_id(0), 0
     while unit < work[0]:
-        expert, _place, _first, count, column = units.locate(unit, work, V)
+        expert, _place, _first, _count, column = units.locate(unit, work, V)
         line = expert * (2 * BLOCK * V.columns) + column
-        for k in range(DEPTH):
+        for k in range(0, DEPTH, RUN):
             step = turn * DEPTH + k
             at = step % STAGES
-            mbarrier.wait(free.index(at), (step // STAGES & 1) ^ 1)
-            # Where memory is the limit, two steps go together: it serves 256 adjacent bytes faster.
-            mbarrier.wait(free.index(at | 1), (step // STAGES & 1) ^ 1, pred=count <= HALF)
-            mbarrier.expect(full.index(at), 2 * BLOCK * BLOCK)
+            for ahead in gl.static_range(RUN):
+                mbarrier.wait(free.index(at + ahead), (step // STAGES & 1) ^ 1)
+                mbarrier.expect(full.index(at + ahead), 2 * BLOCK * BLOCK)
             for side in gl.static_range(2):
-                corner, tile = [line + side * APART, k * BLOCK], tiles.index(2 * at + side)
-                tma.async_copy_global_to_shared(w, corner, full.index(at), tile)
-            for side in gl.static_range(2):
-                source = w_scales + (line + side * APART) // BLOCK * DEPTH + k + only
-                async_copy.async_copy_global_to_shared(scales.index(2 * at + side), source)
-            async_copy.mbarrier_arrive(full.index(at), increment_count=False)
+                for ahead in gl.static_range(RUN):
+                    corner = [line + side * APART, (k + ahead) * BLOCK]
+                    tile = tiles.index(2 * (at + ahead) + side)
+                    tma.async_copy_global_to_shared(w, corner, full.index(at + ahead), tile)
+            for ahead in gl.static_range(RUN):
+                for side in gl.static_range(2):
+                    source = w_scales + (line + side * APART) // BLOCK * DEPTH + k + ahead
+                    target = scales.index(2 * (at + ahead) + side)
+                    async_copy.async_copy_global_to_shared(target, source + only)
+                async_copy.mbarrier_arrive(full.index(at + ahead), increment_count=False)
         if V.claims:  # as late as can be, so that all programs end together
             units.claim(turn, work)
         unit, turn = units.unit_after(turn, work, V), turn + 1
