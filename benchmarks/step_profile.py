@@ -196,7 +196,7 @@ def split_step(runner, scene: Scene, shape: Shape, busy: float) -> list[tuple[st
         limits[f"{label}: {', '.join(names)}"] += limit
     assert next(launches, None) is None, "the graph has launches that no operation made"
     head = 2 * runner.model.architecture.vocabulary * runner.model.architecture.hidden
-    rest = ("head and sampler", busy - spent.total(), head / BYTES_A_SECOND)
+    rest = ("the rest: head and sampler", busy - spent.total(), head / BYTES_A_SECOND)
     return [*((label, spent[label], limits[label]) for label in spent), rest]
 
 
