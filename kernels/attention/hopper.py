@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernels.attention import flash
+from kernels.barriers import barriers
 from kernels.launch import await_inputs
 
 INF = gl.constexpr(float("inf"))
@@ -239,18 +240,10 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr) -> gl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for at in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(at), count=COUNT)
-    return barriers
-
-
-@gluon.jit
 def _ring(source: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """Buffers, with barriers that say when each is full and when both groups are done with it."""
     tiles = gl.allocate_shared_memory(source.dtype, [STAGES, V.keys, V.key_dim], source.layout)
-    return tiles, _barriers(1), _barriers(2)
+    return tiles, barriers(STAGES, 1), barriers(STAGES, 2)
 
 
 # The arguments are those of `flash._flash`. Grid: at most one program for each processor.

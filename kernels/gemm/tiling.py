@@ -89,13 +89,11 @@ def _programs(tiles: Tiles, tokens: int, outputs: int) -> int:
 def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles:
     wave, blocked = 2 * chip().processors, weight.encoding == "fp8_group"
     if kind == "precise":
-        few = Tiles(16, 16, 512, 2, 4)
-        many = (
-            Tiles(64, 32, 256, 4, 4, tma=True)
-            if tokens <= 2048
-            else Tiles(64, 64, 128, 4, 6, tma=True)
-        )
-        return few if tokens <= 32 else many
+        if tokens <= 32:
+            return Tiles(16, 16, 512, 2, 4)
+        if tokens <= 2048:
+            return Tiles(64, 32, 256, 4, 4, tma=True)
+        return Tiles(64, 64, 128, 4, 6, tma=True)
     if tokens <= 16:
         if kind != "terms" and outputs <= 16 * wave and not blocked:
             return Tiles(16, 32, 256, 4, 6)

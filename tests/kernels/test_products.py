@@ -84,7 +84,7 @@ def test_per_head_product(dtype, tokens):
 
 
 @pytest.mark.parametrize("encoding", FORMATS)
-@pytest.mark.parametrize("tokens", [2, 9, 90, 600])
+@pytest.mark.parametrize("tokens", [2, 9, 90, 300, 600])
 def test_experts(dtype, encoding, tokens):
     gate_up = random_matrix(encoding, dtype, [144, 144], 160, experts=(5,))
     down = random_matrix(encoding, dtype, [160], 144, experts=(5,))

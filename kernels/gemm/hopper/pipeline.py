@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernels.activation.fused import activate
+from kernels.barriers import barriers
 from kernels.encoding.fused import SMALLEST_AMAX
 from kernels.gemm.hopper import units
 from kernels.gemm.hopper.units import BLOCK, FLAT, ROWS, STAGES, Variant
@@ -239,8 +240,8 @@ def _blocks(
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], FLAT),
         gl.allocate_shared_memory(w.dtype, [2 * STAGES, BLOCK, BLOCK], w.layout),
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT),
-        units.barriers(STAGES, 1 + 3 * 32),  # full: the copy engine, and each thread that copies
-        units.barriers(STAGES, 2),  # free
+        barriers(STAGES, 1 + 3 * 32),  # full: the copy engine, and each thread that copies
+        barriers(STAGES, 2),  # free
     )
     # Experts are grouped just before their first product. The second may read that at once.
     await_inputs(OVERLAP and out_scales is not None)

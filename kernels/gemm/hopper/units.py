@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kernels import operands
+from kernels.barriers import barriers
 
 BLOCK, ROWS, STAGES = gl.constexpr(operands.GROUP), gl.constexpr(128), gl.constexpr(4)
 BAND = gl.constexpr(8)  # tiles of tokens that run together, so that they share weights in L2
@@ -35,14 +36,6 @@ class Variant:
 @gluon.constexpr_function
 def in_each_warp(size: int, warps: int) -> Any:
     return gl.SliceLayout(0, gl.BlockedLayout([1, max(1, size // 32)], [1, 32], [warps, 1], [1, 0]))
-
-
-@gluon.jit
-def barriers(SIZE: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-    made = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
-    for at in gl.static_range(SIZE):
-        mbarrier.init(made.index(at), count=COUNT)
-    return made
 
 
 @gluon.jit
