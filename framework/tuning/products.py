@@ -67,8 +67,8 @@ class Product(Struct, frozen=True):
         shape, weight = self.shape, self.matrix(torch.device("meta"))
         return "tiles" in (
             expert_kernel(size, shape.choices, weight, shape.gated)
-            if shape.experts
-            else dense_kernel(size, weight)
+            if shape.role == "experts_up" or shape.role == "experts_down"
+            else dense_kernel(size, weight, shape.role)
             for size in range(tokens // 2 + 1, tokens + 1, max(1, tokens // 32))
         )
 

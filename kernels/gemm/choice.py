@@ -4,17 +4,19 @@ from typing import Literal
 
 import triton
 
-from kernels.gemm.tiling import UNGROUPED_TOKENS
+from kernels.gemm.tiling import UNGROUPED_TOKENS, Kind
 from kernels.launch import chip, invariant
 from kernels.operands import GROUP, Matrix
 
-Kernel = Literal["vectors", "pipeline", "tiles"]
+Kernel = Literal["vectors", "resident", "pipeline", "tiles"]
 
 LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
 LEAST_PIPELINED_TOKENS = 257  # of a dense product; smaller tiles serve fewer better
+MOST_RESIDENT_TOKENS = 64
+RESIDENT_ROWS, MOST_RESIDENT_INPUTS = 64, 2048  # the weights in one processor's shared memory
 
 
-def _suits_pipeline(weight: Matrix) -> bool:
+def _suits_hopper(weight: Matrix) -> bool:
     height, inputs = weight.values.shape[-2:]
     blocked = weight.encoding == "fp8_group" and weight.scale_rows == GROUP
     whole = height % (2 * GROUP) == 0 == inputs % GROUP
@@ -22,13 +24,27 @@ def _suits_pipeline(weight: Matrix) -> bool:
     return chip().gluon and blocked and whole and narrow
 
 
-def dense_kernel(tokens: int, weight: Matrix, has_bias: bool = False) -> Kernel:
+def resident_splits(weight: Matrix, kind: Kind) -> int:
+    """The terms that spread this matrix over the processors; 0 if they cannot hold it."""
+    height, inputs = weight.values.shape
+    for splits in {"whole": (1,), "terms": (4, 2, 1)}.get(kind, ()):
+        fits = inputs <= splits * MOST_RESIDENT_INPUTS and inputs % (splits * 2 * GROUP) == 0
+        if fits and splits * height <= chip().processors * RESIDENT_ROWS:
+            return splits
+    return 0
+
+
+def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False) -> Kernel:
     height, inputs = weight.values.shape
     if invariant():
         return "tiles"
     if tokens == 1 and inputs * weight.values.itemsize <= LONGEST_VECTOR_BYTES:
         return "vectors"
-    if tokens < LEAST_PIPELINED_TOKENS or has_bias or not _suits_pipeline(weight):
+    if has_bias or kind == "precise" or not _suits_hopper(weight):
+        return "tiles"
+    if tokens <= MOST_RESIDENT_TOKENS and resident_splits(weight, kind):
+        return "resident"
+    if tokens < LEAST_PIPELINED_TOKENS:
         return "tiles"
     units, processors = triton.cdiv(tokens, GROUP) * height // (2 * GROUP), chip().processors
     waves = triton.cdiv(units, processors)
@@ -45,4 +61,4 @@ def expert_kernel(tokens: int, choices: int, weight: Matrix, gated: bool) -> Ker
         fits = max(hidden, width) * weight.values.itemsize <= LONGEST_VECTOR_BYTES
         return "vectors" if fits else "tiles"
     units = max(min(experts, tokens * choices), tokens * choices // GROUP) * width // GROUP
-    return "pipeline" if _suits_pipeline(weight) and units >= chip().processors else "tiles"
+    return "pipeline" if _suits_hopper(weight) and units >= chip().processors else "tiles"

@@ -6,7 +6,7 @@ from torch import Tensor
 from kernels.activation.fused import gated
 from kernels.encoding.fused import encode
 from kernels.gemm import reference
-from kernels.gemm.choice import dense_kernel
+from kernels.gemm.choice import dense_kernel, resident_splits
 from kernels.gemm.invariant import invariant_tiles
 from kernels.gemm.tile import Tiles, prepare, tile_order, tile_product
 from kernels.gemm.tiling import Kind, dense_tiles
@@ -85,13 +85,17 @@ def _multiply(
 ) -> Tensor | None:
     """[tokens, terms, outputs]; None where cuBLAS is faster."""
     tokens, precise = x.tokens, kind == "precise"
-    kernel = dense_kernel(tokens, weight, bias is not None)
+    kernel = dense_kernel(tokens, weight, kind, bias is not None)
     if kernel == "vectors":
         return vector_product(x, weight, bias, activation, precise)[:, None]
     if x.codes is None:
         x = encode(x.operand("plain"), weight.encoding)
-    if kernel == "pipeline" and not precise:
-        from kernels.gemm.hopper.pipeline import dense_product  # other Tritons cannot import it
+    if kernel == "resident":
+        from kernels.gemm.hopper.resident import resident_product  # other Tritons cannot import it
+
+        return resident_product(x, weight, resident_splits(weight, kind))
+    if kernel == "pipeline":
+        from kernels.gemm.hopper.pipeline import dense_product
 
         return dense_product(x, weight, activation)[:, None]
     if invariant():
@@ -106,7 +110,7 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     if invariant():
         tiles = invariant_tiles(False, head, gated=False)
         return product(Activations(x), head, None, tiles, precise=True)[:, 0]
-    if dense_kernel(len(x), head) == "vectors":
+    if dense_kernel(len(x), head, "precise") == "vectors":
         return vector_product(Activations(x), head, None, None, precise=True)
     return reference.logits(x, weight)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from kernels import operands
 from kernels.activation.fused import activate
 from kernels.encoding.fused import row_block, scale_of, to_codes
+from kernels.gemm.packed import row_dots
 from kernels.launch import await_cycles, await_inputs, chip, clock, launch
 from kernels.operands import Activations, Encoding, Matrix
 
@@ -29,6 +30,7 @@ class _Variant:
     n: int  # outputs a program
     k: int  # the inputs, padded
     adjacent: int  # inputs that a thread reads at once
+    packed: bool  # and whether it multiplies them at once
     inputs: int
     outputs: int
     choices: int
@@ -94,10 +96,15 @@ def _load_input(x: tl.tensor, x_scales: tl.tensor, row: tl.tensor, V: tl.constex
 @triton.jit
 def _multiply(x: tl.tuple, w: tl.tuple, V: tl.constexpr) -> tl.tensor:
     KIND: tl.constexpr = tl.int32 if V.encoding == "int8" else tl.float32
-    values, scale = x[0].to(KIND), x[1] * w[1]
-    if V.encoding == "fp8_group":
-        values, scale = values * scale, 1.0
-    return tl.sum(w[0].to(KIND) * values, 1) * scale
+    scale = x[1] * w[1]
+    if V.packed and V.encoding == "fp8_group":
+        return row_dots(w[0], x[0], scale, V.adjacent)
+    elif V.packed:
+        return row_dots(w[0], x[0], None, V.adjacent) * scale
+    elif V.encoding == "fp8_group":
+        return tl.sum(w[0].to(KIND) * (x[0].to(KIND) * scale), 1)
+    else:
+        return tl.sum(w[0].to(KIND) * x[0].to(KIND), 1) * scale
 
 
 # out[row] = x[row] @ w.T (+ bias, gated). With `ids`, a row is a pair, as in `moe/fused.py`.
@@ -128,9 +135,11 @@ def _vector(
     weights = _load_rows(w, w_scales, tl.maximum(expert, 0), first, V)
     if GATED:
         ups = _load_rows(w, w_scales, tl.maximum(expert, 0), first + V.outputs, V)
+    gain = 1.0 if pair_weights is None else tl.load(pair_weights + row, volatile=True)
     await_inputs(OVERLAP and not AWAITS_ROUTER)
-    gain = 1.0 if pair_weights is None else tl.load(pair_weights + row)
     values = _load_input(x, x_scales, row // V.choices if GATED else row, V)
+    if expert < 0:  # the branch also keeps ptxas from using a load before it has made them all
+        return
     columns = first + tl.arange(0, V.n)
     result = _multiply(values, weights, V)
     if bias is not None:
@@ -140,15 +149,18 @@ def _vector(
         if bias is not None:
             up += tl.load(bias + V.outputs + columns)
         result = activate(result, V.activation) * up
-    tl.store(out + row * V.outputs + columns, result * gain, expert >= 0)
+    tl.store(out + row * V.outputs + columns, result * gain)
 
 
 def _shares(weight: Matrix, rows: int, gated: bool) -> tuple[int, int]:
     """A program's outputs and warps."""
     height, inputs = weight.values.shape[-2:]
     outputs, row_bytes = height // (1 + gated), row_block(inputs) * weight.values.itemsize
-    warps = max(1, min(4, row_bytes // 512))
-    per_thread = 128 if weight.encoding.startswith("fp8") or row_bytes < 512 else 64
+    if weight.encoding != "plain" and row_bytes >= 512:  # packed products leave registers free
+        warps = max(1, min(4, row_bytes // 1024))
+        per_thread = 256 if warps == 1 else 128
+    else:
+        warps, per_thread = max(1, min(4, row_bytes // 512)), 128 if row_bytes < 512 else 64
     most = min(per_thread * 32 * warps // (row_bytes << gated), outputs * rows // chip().processors)
     block = weight.scale_rows if weight.encoding == "fp8_group" else 0
     return math.gcd(1 << max(1, most).bit_length() - 1, outputs, block), warps
@@ -168,8 +180,10 @@ def _launch(
     assert values.stride(1) == 1 and weight.values.is_contiguous()
     (rows, outputs), inputs = out.shape, weight.values.shape[-1]
     n, warps = _shares(weight, rows, bool(activation))
+    whole = inputs % 16 == 0 and row_block(inputs) >= 16 * 32 * warps
+    packed = whole and weight.encoding != "plain" and not triton.knobs.runtime.interpret
     variant = _Variant(
-        *(n, row_block(inputs), 16 // values.itemsize, inputs, outputs),
+        *(n, row_block(inputs), 16 // values.itemsize, packed, inputs, outputs),
         *(1 if ids is None else ids.shape[1], weight.encoding, weight.scale_rows, activation),
     )
     program_bytes = weight.values.nbytes * n / outputs * (weight.values.nbytes <= STAGGERED_BYTES)

@@ -1,4 +1,4 @@
-"""The pipelined `fp8_block` product. The interpreter cannot run Gluon, so these need the GPU."""
+"""The `fp8_block` products in Gluon. The interpreter cannot run it, so these need the GPU."""
 
 import pytest
 import torch
@@ -30,12 +30,29 @@ def on_hopper():
 def test_dense(dtype, tokens):
     weight = random_matrix("fp8_group", dtype, [1408, 1408], 640)
     x = encode(torch.randn(tokens, 640).to(dtype), "fp8_group")
-    assert dense_kernel(tokens, weight) == "pipeline"
+    assert dense_kernel(tokens, weight, "whole") == "pipeline"
     expected = reference.linear_terms(x, weight, precise=True)[:, 0]
     assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
     for activation in ("silu", "gelu_tanh"):
         gated = reference.gated(expected, activation)
         assert_close(fused.gated_linear(x, weight, None, activation), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("tokens", [2, 17, 61])
+@pytest.mark.parametrize(
+    ("kind", "outputs", "inputs", "splits"),
+    [("whole", 5120, 2048, 1), ("terms", 2048, 4096, 4), ("terms", 256, 1536, 2)],
+)
+def test_resident(tokens, kind, outputs, inputs, splits):
+    weight = random_matrix("fp8_group", torch.bfloat16, [outputs], inputs)
+    assert dense_kernel(tokens, weight, kind) == "resident"
+    values = torch.randn(tokens, inputs) * torch.logspace(-1, 1, inputs) * torch.rand(tokens, 1)
+    x = encode(values.bfloat16(), "fp8_group")
+    terms = fused.linear_terms(x, weight) if kind == "terms" else fused.linear(x, weight)[:, None]
+    expected = reference.linear_terms(x, weight, precise=True)[:, 0]
+    assert terms.shape[1] == splits
+    # Hopper's tensor cores keep about 14 bits while they sum FP8 products.
+    assert_close(terms.sum(1), expected, 1e-3 if splits > 1 else TOLERANCES[torch.bfloat16])
 
 
 @pytest.mark.parametrize("tokens", [25, 700, 5000])

@@ -40,6 +40,17 @@ def test_a_product_encodes_its_own_input(dtype, encoding, tokens):
     assert_close(fused.linear_terms(Activations(x), weight).sum(1), expected, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("encoding", ["int8", "fp8", "fp8_group"])
+@pytest.mark.parametrize("inputs", [768, 2064, 7168])
+def test_one_token_against_long_rows(device, encoding, inputs):
+    weight = random_matrix(encoding, torch.float32, [2112 if device.type == "cuda" else 8], inputs)
+    x = encode(torch.randn(1, inputs) * torch.logspace(-1, 1, inputs), encoding)
+    expected = (
+        decode(*x[1:]).double() @ decode(weight.values, weight.scales, weight.scale_rows).double().T
+    )
+    assert_close(fused.linear(x, weight), expected, 1e-5)
+
+
 @pytest.mark.parametrize("encoding", FORMATS)
 @pytest.mark.parametrize(
     "tiles",
@@ -84,11 +95,19 @@ def test_per_head_product(dtype, tokens):
 
 
 @pytest.mark.parametrize("encoding", FORMATS)
-@pytest.mark.parametrize("tokens", [2, 9, 90, 300, 600])
-def test_experts(dtype, encoding, tokens):
-    gate_up = random_matrix(encoding, dtype, [144, 144], 160, experts=(5,))
-    down = random_matrix(encoding, dtype, [160], 144, experts=(5,))
-    x = encode(torch.randn(tokens, 160).to(dtype), encoding)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"),
+    [
+        *((tokens, 160, 144) for tokens in (2, 9, 90, 300, 600)),
+        pytest.param(2, 2048, 768, marks=pytest.mark.gpu),
+    ],
+)
+def test_experts(device, dtype, encoding, tokens, hidden, width):
+    if hidden > 160 and device.type == "cpu":
+        pytest.skip("too slow to interpret")
+    gate_up = random_matrix(encoding, dtype, [width, width], hidden, experts=(5,))
+    down = random_matrix(encoding, dtype, [hidden], width, experts=(5,))
+    x = encode(torch.randn(tokens, hidden).to(dtype), encoding)
     popularity = torch.tensor([4.0, 1e-9, 1.0, 1.0, 2.0]).expand(tokens, -1)
     ids, weights = torch.multinomial(popularity, 2).int(), torch.rand(tokens, 2)
     ids[0, 1] = ids[-1, 0] = NO_EXPERT
