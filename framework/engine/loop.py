@@ -7,6 +7,7 @@ from typing import Protocol
 
 from framework.engine.grammar import GrammarCompiler
 from framework.engine.operations import operate
+from framework.engine.pacing import Pacer
 from framework.protocol import Abort, Command, Control, Event, Output, Progress, Reply, Submit
 from framework.scheduler.scheduler import Batch, Scheduler
 from framework.scheduler.sequence import Constraint
@@ -42,6 +43,7 @@ class Engine:
         self._steps_in_flight = steps_in_flight
         self._heartbeat_seconds = heartbeat_seconds
         self._in_flight: deque[tuple[Batch, PendingResult]] = deque()
+        self._pacer = Pacer()
         self._paused = False
         self._unscheduled_ends: list[Output] = []  # of requests that the scheduler never saw
         self._heartbeat_due = 0.0
@@ -58,10 +60,14 @@ class Engine:
         if batch is not None:
             self._launch(batch)
             self._retire(keep=self._steps_in_flight - 1)
-        elif self._in_flight:
+            if self._in_flight and self._scheduler.stages == 1:
+                self._pacer.pause()
+            return
+        if self._in_flight:
             self._retire(keep=len(self._in_flight) - 1)
         elif news or time.monotonic() >= self._heartbeat_due:
             self._report_idle()
+        self._pacer.forget()
 
     def _report_idle(self) -> None:
         self._report()
@@ -78,7 +84,7 @@ class Engine:
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             batch, pending = self._in_flight.popleft()
-            self._scheduler.retire(batch, pending.wait())
+            self._scheduler.retire(batch, self._pacer.wait_for(pending))
             self._report()
 
     def _report(self) -> None:
