@@ -32,7 +32,8 @@ async def run(longest: int, batch: int) -> None:
         (await http.get("/health")).close()  # so that the first request finds a connection
         first, *later = [1e3 * await seconds(128, 8) for _ in range(100)]
         settled = statistics.median(later[-10:])
-        print(f"First request {first:.1f} ms; the last ten, median {settled:.1f}")
+        spread = f"{min(later[-10:]):.1f} to {max(later[-10:]):.1f}"
+        print(f"First request {first:.1f} ms; the last ten, median {settled:.1f} ({spread})")
         print(
             f"A prompt of {longest:,} tokens: first token after {await seconds(longest, 1):.2f} s"
         )

@@ -137,4 +137,6 @@ def _start_on_gpu(
     if plan.cuda_graphs:
         warm_up.capture_graphs(runner)
         watch.lap(f"{len(runner.graphs)} graphs")
+    warm_up.prime(runner, plan)
+    watch.lap("priming")
     return runner

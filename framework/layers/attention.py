@@ -20,8 +20,9 @@ class AttentionLayer(Composite):
         self.encoding, self.keep_plain = self._qkv.encoding, self._qkv.keep_plain
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        attended = batch.attention.attend(*self.store(x, batch), self._scoring)
-        return self._output.terms(attended.flatten(1), batch.segments)
+        wanted = "plain" if self._output.keep_plain else self._output.encoding
+        attended = batch.attention.attend(*self.store(x, batch), self._scoring, wanted)
+        return self._output.terms(attended, batch.segments)
 
     def store(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Write the tokens' keys and values. Returns the queries, and the two caches."""

@@ -11,9 +11,14 @@ from torch import Tensor
 from framework.architecture import Architecture
 from framework.layers.composite import Composite
 from framework.layers.context import Batch, Branch, Context
+from framework.layers.mlp import MlpLayer
 from framework.layers.moe import MoeLayer
 from framework.layers.norm import Boundary, NormLayer
 from framework.layers.vocabulary import VocabularyTable
+
+
+def _wanted_by(branch: Branch) -> dict[str, Any]:
+    return {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
 
 
 class Decoder(Composite):
@@ -52,28 +57,45 @@ class Decoder(Composite):
         return self._embedding.look_up(ids, supplied, self.architecture.embedding_gain)
 
     def forward(
-        self, residual: Tensor, batch: Batch, out: Tensor, only: Sequence[int] | None = None
+        self,
+        residual: Tensor,
+        batch: Batch,
+        out: Tensor,
+        only: Sequence[int] | None = None,
+        but_last: bool = False,
     ) -> None:
-        """Write the final hidden states to `out`, or the residual if another stage follows.
-
-        `only` runs just those blocks, to compile them.
-        """
-        terms, boundary = residual[:, None], None
-        for index in only or range(len(self.branches)):
+        """Write the final hidden states to `out`, or the residual if another stage follows or
+        the last block is left out. `only` runs just those blocks, to compile them."""
+        blocks, terms, boundary = only or range(len(self.branches)), residual[:, None], None
+        for index in blocks[:-1] if but_last else blocks:
             branch = self.branches[index]
             if isinstance(branch, MoeLayer):
                 branch.prefetch(len(residual))
-            wanted: dict[str, Any] = {"encoding": branch.encoding, "keep_plain": branch.keep_plain}
             x = (
-                boundary(terms, residual, **wanted)
+                boundary(terms, residual, **_wanted_by(branch))
                 if boundary
-                else self._first_norm(terms, **wanted)
+                else self._first_norm(terms, **_wanted_by(branch))
             )
             for tap in self.taps.get(index, ()):
                 tap[: len(residual)] = residual
             terms, boundary = branch(x, batch), self._boundaries[index]
-        self._boundaries[-1](terms, residual, out=out)
+        assert boundary
+        boundary(terms, residual, out=out)
+        if but_last:
+            out.copy_(residual)
         self.context.ops.prefetch.end()
+
+    @property
+    def ends_by_rows(self) -> bool:
+        """Whether `run_last_block` may take any of a step's tokens without the others."""
+        last = self.branches[-1]
+        return isinstance(last, MlpLayer) or (isinstance(last, MoeLayer) and not last.spread)
+
+    def run_last_block(self, residual: Tensor, batch: Batch, out: Tensor) -> None:
+        branch, norm = self.branches[-1], self._boundaries[-2].norm
+        assert norm
+        terms = branch(norm(residual[:, None], **_wanted_by(branch)), batch)
+        self._boundaries[-1](terms, residual, out=out)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""

@@ -32,7 +32,7 @@ class LatentAttentionLayer(Composite):
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         scoring = Scoring(self._spec.scale)
         attended = batch.attention.attend_latent(*self.store(x, batch), self._up, scoring)
-        return self._output.terms(attended.flatten(1), batch.segments)
+        return self._output.terms(Activations(attended.flatten(1)), batch.segments)
 
     def store(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Write the tokens' latents. Returns both parts of the queries, those, and the cache."""

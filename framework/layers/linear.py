@@ -64,12 +64,12 @@ class Linear:
         return self._gemm.gated_linear(x, self.weight, self.bias, activation)
 
     def terms(
-        self, x: Tensor, segments: Segments | None = None, *, precise: bool = False
+        self, x: Activations, segments: Segments | None = None, *, precise: bool = False
     ) -> Tensor:
         """[tokens, terms, outputs], for a consumer that adds them up."""
-        terms = self._gemm.linear_terms(Activations(x), self.weight, self.bias, precise=precise)
+        terms = self._gemm.linear_terms(x, self.weight, self.bias, precise=precise)
         if segments:
-            self._adapted(terms[:, 0], Activations(x), segments)
+            self._adapted(terms[:, 0], x, segments)
         return terms
 
     def _adapted(

@@ -16,4 +16,4 @@ class MlpLayer(Composite):
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         inner = self._gate_up.gated(x, self._activation, batch.segments)
-        return self._down.terms(inner, batch.segments)
+        return self._down.terms(Activations(inner), batch.segments)

@@ -64,7 +64,7 @@ class Router:
 
     def __call__(self, x: Tensor, live: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Fill `ids`, and return their weights and the terms of the logits."""
-        terms = self._linear.terms(x, precise=True)
+        terms = self._linear.terms(Activations(x), precise=True)
         return self._ops.routing.route(terms, self._bias, live, self._rule, ids), terms
 
 

@@ -38,9 +38,9 @@ class Boundary:
     def __init__(self, before: Block, norm: Norm | None, context: Context) -> None:
         """With no `norm`, a pipeline stage ends here."""
         self._context, self._gain = context, before.gain
-        self._norm = NormLayer(norm, context) if norm else None
+        self.norm = NormLayer(norm, context) if norm else None
         self._output_norm = NormLayer(before.output_norm, context) if before.output_norm else None
-        self.parts = list(filter(None, (self._norm, self._output_norm)))
+        self.parts = list(filter(None, (self.norm, self._output_norm)))
 
     def __call__(self, terms: Tensor, residual: Tensor, **wanted: Any) -> Activations:
         context = self._context
@@ -49,7 +49,7 @@ class Boundary:
             terms = context.group.all_reduce(summed)[:, None]
         if self._output_norm:
             terms = self._output_norm(terms).operand("plain")[:, None]
-        if self._norm is None:
+        if self.norm is None:
             summed = context.ops.norm.sum_terms(terms, torch.float32)
             return Activations(wanted["out"].copy_(torch.add(residual, summed, alpha=self._gain)))
-        return self._norm(terms, residual, gain=self._gain, **wanted)
+        return self.norm(terms, residual, gain=self._gain, **wanted)

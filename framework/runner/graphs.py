@@ -1,6 +1,8 @@
 """The sizes that steps are padded to, and a CUDA graph for each."""
 
 import bisect
+import ctypes
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -42,6 +44,17 @@ class Buckets:
         return self.draws[bisect.bisect_left(self.draws, draws)]
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _upload(graph: torch.cuda.CUDAGraph) -> None:
+    """Spare the first replay this work. If the call fails, that replay still does it."""
+    handles = (graph.raw_cuda_graph_exec(), torch.cuda.current_stream().cuda_stream)
+    _driver().cuGraphUpload(*map(ctypes.c_void_p, handles))
+
+
 class Graphs:
     """Graphs that share one pool of memory: a result must be used before the next replay."""
 
@@ -67,6 +80,7 @@ class Graphs:
             result = function(*arguments)
         finally:
             graph.capture_end()
+        _upload(graph)
         self._captured[function, arguments] = graph, result
 
     def run(self, function: Callable[..., Any], *arguments: Hashable) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framework.runner.mapped import copy_by_kernel, mapped
 from framework.runner.tables import Tables
 from kernels.attention.interface import AttentionBackend, Sequences, Shape
 
@@ -21,6 +22,7 @@ class DrawInputs(NamedTuple):
     targets: Any  # int64: the flat place in the token table
     settings: Any
     counters: Any
+    slot: Any  # int64 [1]: in the outbox
 
 
 class TokenInputs(NamedTuple):
@@ -31,7 +33,7 @@ class TokenInputs(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    tensor: Tensor
+    mapped: Tensor
     words: np.ndarray
     draws: DrawInputs
     copied: torch.cuda.Event | None
@@ -52,6 +54,7 @@ class Inputs:
     ) -> None:
         self._tables, self._attention = tables, attention
         self._max_draws = _aligned(max_draws)
+        self._draw_words = 11 * self._max_draws + 4
         size = max(map(self._size, shapes))
         self._words = torch.zeros(size, dtype=torch.int32, device=device)
         self.draws = self._draw_views(self._words, torch)
@@ -62,14 +65,15 @@ class Inputs:
             if device.type == "cpu":
                 host = self._words
             views = self._draw_views(host.numpy(), np)
-            stages.append(_Stage(host, host.numpy(), views, torch.cuda.Event() if on_gpu else None))
+            copied = torch.cuda.Event() if on_gpu else None
+            stages.append(_Stage(mapped(host, device), host.numpy(), views, copied))
         self._next_stage: Callable[[], _Stage] = itertools.cycle(stages).__next__
 
     def tokens(self, shape: Shape) -> TokenInputs:
         return self._token_views(self._words, shape)
 
-    def send(self, shape: Shape, sequences: Sequences, drawing: np.ndarray) -> None:
-        """`drawing` holds the indices of the sequences that draw a token."""
+    def send(self, shape: Shape, sequences: Sequences, drawing: np.ndarray, slot: int) -> None:
+        """`drawing` holds the indices of the sequences that draw a token into that `slot`."""
         stage, tables = self._next_stage(), self._tables
         if stage.copied:
             stage.copied.synchronize()
@@ -92,13 +96,14 @@ class Inputs:
         draws.targets[used:] = tables.padding_row * tables.row_tokens + 1
         draws.settings[:used], draws.settings[used:] = tables.settings[rows], 0
         draws.counters[:used, :2], draws.counters[:used, 2] = tables.seeds[rows], positions
+        draws.slot[0] = slot
         if stage.copied:
             size = self._size(shape)
-            self._words[:size].copy_(stage.tensor[:size], non_blocking=True)
+            copy_by_kernel(self._words[:size], stage.mapped[:size])
             stage.copied.record()
 
     def _size(self, shape: Shape) -> int:
-        return 11 * self._max_draws + 4 + 2 * _aligned(shape.tokens) + self._attention.words(shape)
+        return self._draw_words + 4 + 2 * _aligned(shape.tokens) + self._attention.words(shape)
 
     def _draw_views(self, words: Any, library: Any) -> DrawInputs:
         draws = self._max_draws
@@ -107,10 +112,11 @@ class Inputs:
             words[2 * draws : 4 * draws].view(library.int64),
             words[4 * draws : 8 * draws].view(library.float32).reshape(draws, 4),
             words[8 * draws : 11 * draws].reshape(draws, 3),
+            words[11 * draws : 11 * draws + 2].view(library.int64),
         )
 
     def _token_views(self, words: Any, shape: Shape) -> TokenInputs:
         tokens, room = shape.tokens, _aligned(shape.tokens)
-        words = words[11 * self._max_draws : self._size(shape)]
+        words = words[self._draw_words : self._size(shape)]
         rows, positions = words[4 : 4 + tokens], words[4 + room : 4 + room + tokens]
         return TokenInputs(words[:1], rows, positions, words[4 + 2 * room :])

@@ -26,7 +26,8 @@ class Pending:
         self._finished: torch.cuda.Event | None = None
 
     def add_tokens(self, indices: list[int], tokens: Tensor) -> None:
-        self._drawn = indices, tokens.to("cpu", non_blocking=True)
+        """`tokens` is on the host, and may still be on its way there."""
+        self._drawn = indices, tokens
 
     def add_accepted(self, indices: list[int], counts: Tensor) -> None:
         """These sequences drew a token after each of their drafts, of which `counts` were right."""

@@ -21,6 +21,8 @@ from framework.runner.geometry import allocate_pages, geometry_of
 from framework.runner.graphs import Buckets, Graphs
 from framework.runner.host_tier import HostTier, PinnedHostTier
 from framework.runner.inputs import Inputs, TokenInputs
+from framework.runner.last_block import LEAST_TOKENS, LastBlock
+from framework.runner.mapped import Outbox
 from framework.runner.profiler import Profiler
 from framework.runner.reports import Pending, Reporter
 from framework.runner.sampler import Sampler
@@ -56,13 +58,16 @@ class Runner:
         self._inputs = Inputs(
             self.tables, self.attention, self.buckets.shapes(), plan.max_decodes, self.device
         )
+        self._outbox = Outbox(plan.parallel.pp + 2, plan.max_decodes, self.device)
         self._rope = architecture.attentions[0].rope
         self._frequencies = torch.tensor(self._rope.frequencies, device=self.device)
         # Holds the given embeddings before a forward pass, and the final hidden states after it.
         self.hidden = self._zeros(limits.max_batch_tokens, architecture.hidden)
         pairs = limits.max_batch_tokens * max((m.router.choices for m in model.mixtures), default=0)
         self._expert_ids = self._zeros(len(model.mixtures), pairs + -pairs % 4, dtype=torch.int32)
-        self.sampler = Sampler(model, sampler, self.tables, self._inputs.draws, self.hidden)
+        self.sampler = Sampler(
+            model, sampler, self.tables, self._inputs.draws, self.hidden, self._outbox
+        )
         top_k = max((m.routing.top_k for m in plan.checkpoint.architecture().mixtures), default=0)
         self._reporter = Reporter(model, self.hidden, self._expert_ids, top_k)
         self.balancer = Balancer(model, self._expert_ids) if plan.parallel.whole_experts else None
@@ -80,6 +85,10 @@ class Runner:
             )
             self.drafter = LayerDrafter(self, verifier, draft, plan) if draft else None
             verifier.drafter = self.drafter or NgramDrafter(self, verifier.lasts)
+        self.last_block: LastBlock | None = None
+        if model.ends_by_rows and not (stage or plan.lora or plan.speculation or self.balancer):
+            sources = self._inputs.draws.sources
+            self.last_block = LastBlock(model, self.hidden, sources, self._expert_ids)
         self._launched: tuple[Sequences, np.ndarray, np.ndarray, Shape]
         self.host_tier: HostTier | None = None
         self.allocate_cache(pages=0)
@@ -128,7 +137,7 @@ class Runner:
         shape = self.padded(shape)
         if self.host_tier:
             self.host_tier.begin(step, by_layer=shape.mixed)
-        self._inputs.send(shape, sequences, drawing)
+        self._inputs.send(shape, sequences, drawing, self._outbox.next_slot())
         if self.adapters:
             self.adapters.prepare(step, sequences, shape.tokens)
         if self.verifier:
@@ -140,6 +149,11 @@ class Runner:
         if self._stage:
             self._stage.take(step, self.hidden[: shape.tokens], self.tables, self._reporter)
         self.graphs.run(self.run_model, shape)
+        if self.last_block and self.defers_last_block(shape):
+            if self.tables.reports[sequences.rows].any():
+                self.graphs.run(self.last_block.run_for_all, shape.tokens)
+            elif len(drawing):
+                self.graphs.run(self.last_block.run_for_draws, self._padded_draws(len(drawing)))
         if self._stage:
             self._stage.give(step, self.hidden[: shape.tokens], self.tables, self._reporter)
         if self.balancer:
@@ -183,7 +197,11 @@ class Runner:
         embedded = self.model.embed(ids, self.hidden)
         # It makes a CPU's many small operations cheaper, but gloo's threads cannot write under it.
         with torch.inference_mode(self.device.type == "cpu" and self._plan.parallel.ranks == 1):
-            self.model.forward(embedded, batch, self.hidden[: shape.tokens], only)
+            out = self.hidden[: shape.tokens]
+            self.model.forward(embedded, batch, out, only, self.defers_last_block(shape))
+
+    def defers_last_block(self, shape: Shape) -> bool:
+        return self.last_block is not None and shape.mixed and shape.tokens >= LEAST_TOKENS
 
     def sizes_vary(self, shape: Shape) -> bool:
         """Whether the host waits for the routers in such a step, which rules out a graph."""
@@ -201,20 +219,23 @@ class Runner:
         """All ranks use one dispatcher, and most dispatchers want as many tokens from each."""
         return agreed._replace(tokens=own.tokens) if self.sizes_vary(agreed) else agreed
 
+    def _padded_draws(self, draws: int) -> int:
+        return self.buckets.draws_for(draws) if self._padded else draws
+
     def _draw(self, pending: Pending, masks: dict[int, bytes]) -> None:
         sequences, order, drawing, _ = self._launched
         tables, rows, indices = self.tables, sequences.rows[drawing], order[drawing].tolist()
-        count = self.buckets.draws_for(len(rows)) if self._padded else len(rows)
+        count = self._padded_draws(len(rows))
         if masks or (tables.adjusts[rows] | tables.reports[rows]).any():
             lengths = (sequences.starts + sequences.counts)[drawing]
             by_place = {at: masks[index] for at, index in enumerate(indices) if index in masks}
-            tokens, places, scores = self.sampler.draw_adjusted(count, rows, lengths, by_place)
+            places, scores = self.sampler.draw_adjusted(count, rows, lengths, by_place)
             if scores:
                 pending.add_scores([indices[place] for place in places], scores)
         else:
             filtered = bool(tables.filters[rows].any())
-            tokens = self.graphs.run(self.sampler.draw_plain, count, filtered)
-        pending.add_tokens(indices, tokens)
+            self.graphs.run(self.sampler.draw_plain, count, filtered)
+        pending.add_tokens(indices, self._outbox.latest(len(rows)))
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.geometry.dtype, device=self.device)

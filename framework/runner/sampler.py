@@ -10,6 +10,7 @@ from framework.layers.decoder import Decoder
 from framework.runner.adjustments import adjust
 from framework.runner.inputs import DrawInputs
 from framework.runner.logprobs import Scores
+from framework.runner.mapped import Outbox
 from framework.runner.tables import Tables, to_device
 from kernels.sampling.reference import Draws
 
@@ -22,18 +23,19 @@ class Sampler:
         tables: Tables,
         inputs: DrawInputs,
         hidden: Tensor,
+        outbox: Outbox,
     ) -> None:
         self._model, self.backend, self._tables = model, backend, tables
-        self._inputs, self._hidden = inputs, hidden
+        self._inputs, self._hidden, self._outbox = inputs, hidden, outbox
 
-    def draw_plain(self, count: int, filtered: bool) -> Tensor:
+    def draw_plain(self, count: int, filtered: bool) -> None:
         """Reads nothing from the host, so a graph can hold it."""
-        return self._draw(self._logits(count), filtered)[0]
+        self._draw(self._logits(count), filtered)
 
     def draw_adjusted(
         self, count: int, rows: np.ndarray, lengths: np.ndarray, masks: dict[int, bytes]
-    ) -> tuple[Tensor, list[int], Scores | None]:
-        """The tokens, and the places and logprobs of the rows that want them."""
+    ) -> tuple[list[int], Scores | None]:
+        """Returns the places and logprobs of the rows that want them."""
         tables, logits = self._tables, self._logits(count)
         wishes = {
             place: wish
@@ -45,7 +47,7 @@ class Sampler:
         adjust(logits, rows.tolist(), lengths.tolist(), tables, masks)
         tokens, cutoffs = self._draw(logits, bool(tables.filters[rows].any()))
         if not wishes:
-            return tokens, [], None
+            return [], None
 
         modes = [wish.mode for wish in wishes.values()]
         if "processed" in modes:
@@ -60,7 +62,7 @@ class Sampler:
             warmth[(warmth == 0) | (np.array(modes) == "raw")] = 1
             scored -= scored.amax(-1, keepdim=True)
             scored /= to_device(warmth, logits.device, torch.float32)[:, None]
-        return tokens, list(wishes), Scores(scored, tokens[places], list(wishes.values()))
+        return list(wishes), Scores(scored, tokens[places], list(wishes.values()))
 
     def _logits(self, count: int) -> Tensor:
         return self._model.logits(self._hidden.index_select(0, self._inputs.sources[:count]))
@@ -71,4 +73,5 @@ class Sampler:
         cutoffs = self.backend.find_cutoffs(logits, draws) if filtered else None
         tokens = self.backend.draw(logits, draws, cutoffs)
         self._tables.tokens.view(-1).scatter_(0, inputs.targets[:count], tokens)
+        self._outbox.send(tokens, inputs.slot)
         return tokens, cutoffs

@@ -1,6 +1,7 @@
 """Getting a GPU rank ready: compile, measure the peak, size the KV pool, and capture graphs."""
 
 import itertools
+from typing import Any
 
 import torch
 
@@ -17,6 +18,16 @@ SPARE_BYTES = 256 << 20
 FRAGMENTATION = 1.15
 
 
+def _later_calls(runner: Runner) -> list[tuple[Any, ...]]:
+    """What may follow a forward pass, beside the draw: each a function with its arguments."""
+    calls = list(runner.verifier.calls()) if runner.verifier else []
+    long = list(filter(runner.defers_last_block, runner.buckets.shapes()))
+    if long and runner.last_block:
+        calls += [(runner.last_block.run_for_all, shape.tokens) for shape in long]
+        calls += [(runner.last_block.run_for_draws, count) for count in runner.buckets.draws]
+    return calls
+
+
 def rehearse(runner: Runner) -> None:
     """Launch every kernel variant that a step can need, on a few blocks and without inputs."""
     blocks = runner.model.distinct_blocks()
@@ -30,28 +41,34 @@ def rehearse(runner: Runner) -> None:
     if runner.model.architecture.has_head:
         for filtered in (False, True):
             runner.sampler.draw_plain(1, filtered)
-    for function, *arguments in runner.verifier.calls() if runner.verifier else ():
+    for function, *arguments in _later_calls(runner):
         function(*arguments)
     if runner.host_tier:
         runner.host_tier.rehearse()
 
 
+def _on_padding(plan: Plan, request: Submit, sequences: int) -> Step:
+    """So many of this request's prompts, all on the padding page."""
+    rows, length = list(range(sequences)), len(request.prompt)
+    pages = [PADDING_PAGE] * -(-length // plan.cache.page_size)
+    return Step(
+        rows=rows,
+        starts=[0] * sequences,
+        counts=[length] * sequences,
+        samples=[True] * sequences,
+        admissions=[Admission(row, request, []) for row in rows],
+        page_grants=[(row, 0, pages) for row in rows],
+    )
+
+
 def _heaviest_step(plan: Plan) -> Step:
-    """The most tokens and sequences, with every sampling feature, all on the padding page."""
+    """The most tokens and sequences, with every sampling feature."""
     sequences, tokens = plan.scheduler.max_running, plan.scheduler.max_batch_tokens
     each = max(1, min(tokens // sequences, plan.max_len - 1))
     sampling = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0})
     logprobs = LogprobsRequest(top=1, token_ids=(0,), mode="processed")
     request = Submit(id=0, prompt=[0] * each, max_tokens=1, sampling=sampling, logprobs=logprobs)
-    rows, pages = list(range(sequences)), [PADDING_PAGE] * -(-each // plan.cache.page_size)
-    return Step(
-        rows=rows,
-        starts=[0] * sequences,
-        counts=[each] * sequences,
-        samples=[True] * sequences,
-        admissions=[Admission(row, request, []) for row in rows],
-        page_grants=[(row, 0, pages) for row in rows],
-    )
+    return _on_padding(plan, request, sequences)
 
 
 def measure_workspace(runner: Runner, plan: Plan) -> int:
@@ -107,9 +124,20 @@ def capture_graphs(runner: Runner) -> None:
     for shape in filter(runner.attention.captures, runner.buckets.shapes()):
         if not runner.sizes_vary(shape):
             runner.graphs.capture(runner.run_model, shape)
+    for call in _later_calls(runner):
+        runner.graphs.capture(*call)
     if not runner.model.architecture.has_head:
         return
     for count, filtered in itertools.product(reversed(runner.buckets.draws), (True, False)):
         runner.graphs.capture(runner.sampler.draw_plain, count, filtered)
-    for call in runner.verifier.calls() if runner.verifier else ():
-        runner.graphs.capture(*call)
+
+
+def prime(runner: Runner, plan: Plan) -> None:
+    """Pay what the first request would: the allocators' first blocks, and each path's first run."""
+    sizes = [1 << power for power in range(2, (32 * plan.max_len).bit_length())]
+    held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes * 2]
+    del held  # torch keeps freed blocks, by powers of two
+    for length in (min(2, plan.max_len - 1, plan.scheduler.max_batch_tokens), 1):
+        request = Submit(id=0, prompt=[0] * length, max_tokens=1, sampling=Sampling())
+        runner.forward(_on_padding(plan, request, 1))
+        runner.sample({}).wait()

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernels.activation.fused import sigmoid
 from kernels.attention.interface import Scoring
+from kernels.encoding.fused import store_encoded
 from kernels.launch import await_inputs, chip, launch
 
 INF = tl.constexpr(float("inf"))
@@ -71,6 +72,7 @@ class Results(NamedTuple):
 
     out: Tensor
     lse: Tensor | None
+    scales: Tensor | None = None  # [*, heads]; then `out` takes FP8 codes
 
 
 @dataclass(frozen=True)
@@ -181,12 +183,24 @@ def _attend_range(
 
 
 @triton.jit
+def store_heads(
+    values: tl.tensor, lines: tl.tensor, live: tl.tensor, out: tl.tensor, scales: tl.tensor
+) -> None:
+    """Write float32 [heads, dim] to those `lines` of `Results`."""
+    DIM: tl.constexpr = values.shape[1]
+    if scales is None:
+        tl.store(out + lines[:, None] * DIM + tl.arange(0, DIM)[None, :], values, live[:, None])
+    else:
+        store_encoded(values, lines, live, out, scales, DIM, "fp8")
+
+
+@triton.jit
 def _run_item(
     item: tl.tuple, block: tl.tensor, inputs: tl.tuple, outputs: tl.tuple, V: tl.constexpr
 ) -> None:
     first, count, row, begin, end, part = item
     queries, rope_queries, keys, rope_keys, values, positions, page_table, row_pages, scale = inputs
-    out, lse, part_out, part_lse, first_parts = outputs
+    out, lse, scales, part_out, part_lse, first_parts = outputs
     GROUP: tl.constexpr = V.heads // V.kv_heads
     BLOCKS: tl.constexpr = V.blocks // V.kv_heads
     kv_head, lanes = block // BLOCKS, tl.arange(0, V.rows)
@@ -235,7 +249,7 @@ def _run_item(
         tl.store(part_out + slots[:, None] * V.value_dim + channels, total, live[:, None])
         tl.store(part_lse + slots, peak + tl.log2(mass), live)
     else:
-        tl.store(out + lines[:, None] * V.value_dim + channels, total, live[:, None])
+        store_heads(total, lines, live, out, scales)
         if V.page > 0 and lse is not None:
             tl.store(lse + lines, peak + tl.log2(mass), live)
 
@@ -265,6 +279,7 @@ def _flash(
     values: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    scales: tl.tensor,
     part_out: tl.tensor,
     part_lse: tl.tensor,
     first_parts: tl.tensor,
@@ -288,7 +303,7 @@ def _flash(
         row_pages,
         scale,
     )
-    outputs = (out, lse, part_out, part_lse, first_parts)
+    outputs = (out, lse, scales, part_out, part_lse, first_parts)
     if used is None:
         item = load_item(items, tl.program_id(0), V)
         await_inputs(OVERLAP and not V.alongside)
@@ -349,9 +364,8 @@ def flash(
 
         cached = (hopper.describe(part, [tiles.keys, key_dim]) for part in (keys.main, keys.values))
         grid = (min(programs, chip().processors),)
-        return launch(
-            hopper.pipelined_flash, grid, queries, *cached, results.out, *rest, num_warps=4
-        )
+        tensors = (queries, *cached, results.out, results.scales)
+        return launch(hopper.pipelined_flash, grid, *tensors, *rest, num_warps=4)
 
     def operand(matrix: Tensor | None, width: int) -> Any:
         described = tma and matrix is not None

@@ -22,10 +22,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernels.attention import flash
 from kernels.barriers import barriers
+from kernels.encoding.fused import SMALLEST_AMAX
 from kernels.launch import await_inputs
 
 INF = gl.constexpr(float("inf"))
 GROUP_ROWS, STAGES = gl.constexpr(64), gl.constexpr(4)
+# A row keeps its peak until a score passes it by this much, so the sums seldom need scaling.
+# Weights then reach 2^8, which float16 holds.
+HEADROOM = gl.constexpr(8.0)
 
 
 @gluon.constexpr_function
@@ -127,6 +131,16 @@ def _row_pointers(
 
 
 @gluon.jit
+def _load_queries(
+    queries: gl.tensor, item: gl.tuple, block: gl.tensor, HALF: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    source, live = _row_pointers(
+        queries, item, block, V.query_token_stride, V.query_head_stride, HALF, V
+    )
+    return gl.load(source, live, 0.0)
+
+
+@gluon.jit
 def _start_scores(q: gl.tensor, ring: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> gl.tensor:
     keys = _await_tile(ring, taken).permute((1, 0))
     scores = gl.zeros([GROUP_ROWS, V.keys], gl.float32, _product_layout(V.keys))
@@ -146,7 +160,8 @@ def _softmax(
     if limits is not None:
         places = gl.arange(0, V.keys, gl.SliceLayout(0, _product_layout(V.keys)))
         scores = gl.where(places[None, :] <= limits[:, None], scores, -INF)
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    highest = gl.max(scores, 1) * scale
+    new_peak = gl.where(highest > peak + HEADROOM, highest, peak)
     base = new_peak if limits is None else gl.where(new_peak > -INF, new_peak, 0.0)
     weights, decay = gl.exp2(scores * scale - base[:, None]), gl.exp2(peak - base)
     return weights, new_peak, mass * decay + gl.sum(weights, 1), decay
@@ -155,6 +170,36 @@ def _softmax(
 @gluon.jit
 def _scaled(total: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return total * gl.convert_layout(factors, gl.SliceLayout(1, total.type.layout))[:, None]
+
+
+@gluon.constexpr_function
+def _unless_all_ones(pack: int) -> tuple[str, str]:
+    """Scale a thread's `pack` values, which lie in two rows by turns of two, behind a branch."""
+    factors = 2 * pack, 2 * pack + 2
+    products = "".join(f"mul.f32 ${at}, ${at}, ${factors[at // 2 % 2]};" for at in range(pack))
+    code = (
+        f"{{ .reg .pred ones; setp.eq.f32 ones, ${factors[0]}, 1.0;"
+        f"setp.eq.and.f32 ones, ${factors[1]}, 1.0, ones; vote.sync.all.pred ones, ones, -1;"
+        f"@ones bra.uni SKIP; {products} SKIP: }}"
+    )
+    return code, ",".join(["=f"] * pack + [*map(str, range(pack))] + ["f"] * pack)
+
+
+@gluon.jit
+def _start_values(state: gl.tuple, ring: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    weights, total, decay, _, _, taken = state
+    PACK: gl.constexpr = V.key_dim // 2
+    factors = gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
+    total = gl.inline_asm_elementwise(
+        _unless_all_ones(PACK)[0],
+        _unless_all_ones(PACK)[1],
+        [total, factors],
+        gl.float32,
+        False,
+        PACK,
+    )
+    weights = gl.convert_layout(weights.to(ring[0].dtype), _operand_layout(V.key_dim))
+    return warpgroup_mma(weights, _await_tile(ring, taken), total, is_async=True)
 
 
 @gluon.jit
@@ -167,16 +212,18 @@ def _next_tile(
     V: gl.constexpr,
 ) -> gl.tuple:
     """Score the next tile, and weigh the values of the one before."""
-    weights, total, peak, mass, taken = state
+    _, _, _, peak, mass, taken = state
     scores = _start_scores(q, rings[0], taken + 1, V)
-    total = warpgroup_mma(weights, _await_tile(rings[1], taken), total, is_async=True)
+    total = _start_values(state, rings[1], V)
     scores = warpgroup_mma_wait(1, deps=[scores])
-    new_weights, peak, mass, decay = _softmax(scores, peak, mass, limits, scale, V)
-    total, weights = warpgroup_mma_wait(0, deps=[total, weights])
+    weights, peak, mass, decay = _softmax(scores, peak, mass, limits, scale, V)
+    _await_tile(
+        rings[1], taken
+    )  # its loop keeps ptxas from moving the next wait before the softmax
+    total = warpgroup_mma_wait(0, deps=[total])
     _free_tile(rings[0], taken + 1)
     _free_tile(rings[1], taken)
-    weights = gl.convert_layout(new_weights.to(weights.dtype), weights.type.layout)
-    return weights, _scaled(total, decay), peak, mass, taken + 1
+    return weights, total, decay, peak, mass, taken + 1
 
 
 @gluon.jit
@@ -184,16 +231,20 @@ def _attend(
     work: gl.tuple, tensors: gl.tuple, rings: gl.tuple, HALF: gl.constexpr, V: gl.constexpr
 ) -> None:
     items, programs = work
-    queries, out, positions, scale = tensors
+    queries, out, scales, positions, scale = tensors
     SCORES: gl.constexpr = _product_layout(V.keys)
     taken = 0
+    if programs == 0:
+        return
+    ahead = gl.minimum(_program(0), programs - 1)
+    following = flash.load_item(items, ahead, V)
+    next_queries = _load_queries(queries, following, ahead % V.blocks, HALF, V)
     for turn in range(_turns(programs)):
-        item, block = flash.load_item(items, _program(turn), V), _program(turn) % V.blocks
+        item, block = following, ahead % V.blocks
+        ahead = gl.minimum(_program(turn + 1), programs - 1)
+        following = flash.load_item(items, ahead, V)
         first, _, _, begin, end, _ = item
-        source, live = _row_pointers(
-            queries, item, block, V.query_token_stride, V.query_head_stride, HALF, V
-        )
-        q = gl.convert_layout(gl.load(source, live, 0.0), _operand_layout(V.keys))
+        q = gl.convert_layout(next_queries, _operand_layout(V.keys))
         tokens, least = _rows(item, block, HALF, SCORES, V)[0], gl.load(positions + first)
         limits = gl.minimum((tokens - first).to(gl.int32) + least, end - 1)
         total = gl.zeros([GROUP_ROWS, V.key_dim], gl.float32, _product_layout(V.key_dim))
@@ -207,24 +258,29 @@ def _attend(
         weights, peak, mass, _decay = _softmax(
             scores, peak, gl.zeros_like(peak), limits - start, scale, V
         )
-        weights = gl.convert_layout(weights.to(q.dtype), _operand_layout(V.key_dim))
         if start + V.keys > end:
             _clear_unwritten(_await_tile(rings[1], taken), end - start, V)
-        state = (weights, total, peak, mass, taken)
+        state = (weights, total, gl.full_like(peak, 1.0), peak, mass, taken)
         unmasked = gl.minimum(tiles - 1, gl.maximum(least + 1 - begin, 0) // V.keys)
         for back in range(1, tiles - unmasked):
             state = _next_tile(state, q, rings, limits - (start - back * V.keys), scale, V)
         for _ in range(unmasked):
             state = _next_tile(state, q, rings, None, scale, V)
-        weights, total, peak, mass, taken = state
-        total = warpgroup_mma(weights, _await_tile(rings[1], taken), total, is_async=True)
-        total, weights = warpgroup_mma_wait(0, deps=[total, weights])
+        next_queries = _load_queries(queries, following, ahead % V.blocks, HALF, V)
+        total = warpgroup_mma_wait(0, deps=[_start_values(state, rings[1], V)])
+        _, _, _, peak, mass, taken = state
         _free_tile(rings[1], taken)
         taken += 1
 
-        result = gl.convert_layout(
-            _scaled(total, 1.0 / mass).to(q.dtype), _memory_layout(V.key_dim)
-        )
+        if scales is None:
+            total = _scaled(total, 1.0 / mass)
+        else:
+            code_scales = gl.maximum(gl.max(gl.abs(total), 1), SMALLEST_AMAX) / 448.0
+            total = _scaled(total, 1.0 / code_scales)
+            owners, heads, exists = _rows(item, block, HALF, _product_layout(V.key_dim), V)
+            code_scales /= gl.convert_layout(mass, code_scales.type.layout)
+            gl.store(scales + owners * V.heads + heads, code_scales, exists)
+        result = gl.convert_layout(total.to(out.dtype.element_ty), _memory_layout(V.key_dim))
         target, live = _row_pointers(out, item, block, V.heads * V.key_dim, V.key_dim, HALF, V)
         gl.store(target, result, live)
 
@@ -253,6 +309,7 @@ def pipelined_flash(
     keys: gl.tensor,
     values: gl.tensor,
     out: gl.tensor,
+    scales: gl.tensor,
     items: gl.tensor,
     used: gl.tensor,
     positions: gl.tensor,
@@ -264,7 +321,8 @@ def pipelined_flash(
 ) -> None:
     rings, work = (_ring(keys, V), _ring(values, V)), (items, gl.load(used) * V.blocks)
     await_inputs(OVERLAP)
-    tensors, sources = (queries, out, positions, scale), (keys, values, page_table, row_pages)
+    tensors = (queries, out, scales, positions, scale)
+    sources = (keys, values, page_table, row_pages)
     gl.warp_specialize(
         [
             (_attend, (work, tensors, rings, gl.constexpr(0), V)),

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.operands import Activations, Encoding
+
 LEAST_SHARED = 256  # tokens; reading a shorter common prefix once does not pay for the merge
 
 
@@ -52,8 +54,11 @@ class Scoring(NamedTuple):
 class Work(Protocol):
     """Causal attention for one step. The step's own keys are already in the cache."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """[tokens, heads, dim] from such queries and caches [pages, kv_heads, page, dim]."""
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, encoding: Encoding
+    ) -> Activations:
+        """[tokens, heads * dim] from queries [tokens, heads, dim] and caches [pages, kv_heads,
+        page, dim]. The next product wants `encoding`, but takes a plain result too."""
 
     def attend_latent(
         self,

@@ -12,6 +12,7 @@ from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.attention.tiling import cramped_tiles
 from kernels.attention.work_list import prefill_spans, write_items
 from kernels.gemm.per_head import per_head_product
+from kernels.operands import Activations, Encoding
 
 HEADER = 8  # words: the items in use, then the live tokens, each on a 16-byte boundary
 
@@ -45,8 +46,10 @@ class Work:
     def __init__(self, tiles: Tiles, items: Items, live: Tensor, *tables: Tensor) -> None:
         self._tiles, self._items, self._live, self._tables = tiles, items, live, tables
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        return self._read(queries, None, Keys.paged(keys, values), scoring)
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, encoding: Encoding
+    ) -> Activations:
+        return Activations(self._read(queries, None, Keys.paged(keys, values), scoring).flatten(1))
 
     def attend_latent(
         self,

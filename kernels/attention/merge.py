@@ -4,39 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernels.attention.flash import Results, store_heads
 from kernels.launch import await_inputs, launch, warps_for
 
 INF = tl.constexpr(float("inf"))
 
 
-# out[t] = the softmax-weighted mean of parts first_parts[t] to first_parts[t + 1].
-#
-#   parts [*, HEADS, DIM], part_lse [*, HEADS] (base 2), out [T, HEADS, DIM], out_lse or None
-#
-# A token with no parts is left alone. Grid: (tokens, cdiv(HEADS, BLOCK_HEADS)).
 @triton.jit
-def _merge(
-    parts: tl.tensor,
-    part_lse: tl.tensor,
-    first_parts: tl.tensor,
-    out: tl.tensor,
-    out_lse: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_PARTS: tl.constexpr,
-    EARLY: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    begin, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)  # from the host
-    await_inputs(OVERLAP, EARLY)
-    if begin == end:
-        return
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+def _blend(
+    sources: tl.tuple, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_PARTS: tl.constexpr
+) -> tl.tuple:
+    """The weighted mean of some heads' parts, and its log-sum-exp."""
+    parts, part_lse, heads, begin, end = sources
     channels = tl.arange(0, DIM)
-    total = tl.zeros((BLOCK_HEADS, DIM), tl.float32)
-    peak, mass = tl.full((BLOCK_HEADS,), -INF, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
+    total = tl.zeros((heads.shape[0], DIM), tl.float32)
+    peak, mass = tl.full(heads.shape, -INF, tl.float32), tl.zeros(heads.shape, tl.float32)
     for first in range(begin, end, BLOCK_PARTS):
         slots = first + tl.arange(0, BLOCK_PARTS)[None, :]
         inside = (heads < HEADS)[:, None] & (slots < end)
@@ -48,20 +30,55 @@ def _merge(
         weights, decay = tl.exp2(lse - base[:, None]), tl.exp2(peak - base)
         total = total * decay[:, None] + tl.sum(values * weights[:, :, None], axis=1)
         peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
-    targets = out + (token * HEADS + heads)[:, None] * DIM + channels[None, :]
-    tl.store(targets, total / mass[:, None], (heads < HEADS)[:, None])
-    if out_lse is not None:
-        tl.store(out_lse + token * HEADS + heads, peak + tl.log2(mass), heads < HEADS)
+    return total / mass[:, None], peak + tl.log2(mass)
 
 
-def merge(
-    parts: Tensor, part_lse: Tensor, first_parts: Tensor, out: Tensor, lse: Tensor | None
+# out[t] = the softmax-weighted mean of parts first_parts[t] to first_parts[t + 1].
+#
+#   parts [*, HEADS, DIM], part_lse [*, HEADS] (base 2); out, out_lse and scales are `Results`
+#
+# A token with no parts is left alone. Grid: (tokens, cdiv(HEADS, BLOCK_HEADS)).
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    part_lse: tl.tensor,
+    first_parts: tl.tensor,
+    out: tl.tensor,
+    out_lse: tl.tensor,
+    scales: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    LONG_BLOCK_PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    begin, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)  # from the host
+    await_inputs(OVERLAP, EARLY)
+    if begin == end:
+        return
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    sources = (parts, part_lse, heads, begin, end)
+    if LONG_BLOCK_PARTS > BLOCK_PARTS and end - begin > BLOCK_PARTS:  # each round waits for memory
+        mean, lse = _blend(sources, HEADS, DIM, LONG_BLOCK_PARTS)
+    else:
+        mean, lse = _blend(sources, HEADS, DIM, BLOCK_PARTS)
+    store_heads(mean, token * HEADS + heads, heads < HEADS, out, scales)
+    if out_lse is not None:
+        tl.store(out_lse + token * HEADS + heads, lse, heads < HEADS)
+
+
+def merge(parts: Tensor, part_lse: Tensor, first_parts: Tensor, results: Results) -> None:
     tokens, (_, heads, dim) = len(first_parts) - 1, parts.shape
     # A small batch is cut into many parts, and a large one into few.
     channels = 512 if tokens <= 64 else 1024
     block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, channels // dim), 4)
     grid = (tokens, triton.cdiv(heads, block_heads))
     warps = warps_for(block_heads * block_parts * dim, per_thread=16 if 8 < tokens <= 64 else 32)
-    sizes = (heads, dim, block_heads, block_parts, tokens == 1)
-    launch(_merge, grid, parts, part_lse, first_parts, out, lse, *sizes, num_warps=warps)
+    long_parts = block_parts
+    if tokens <= 8 and dim <= 128:  # a long context's parts then fit in registers all at once
+        long_parts, warps = 128, 4
+    sizes = (heads, dim, block_heads, block_parts, long_parts, tokens == 1)
+    launch(_merge, grid, parts, part_lse, first_parts, *results, *sizes, num_warps=warps)

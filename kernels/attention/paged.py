@@ -23,6 +23,7 @@ from kernels.attention.work_list import (
     write_items,
 )
 from kernels.gemm.per_head import per_head_product
+from kernels.operands import GROUP, Activations, Encoding
 
 WIDE_PIECE_KEYS = 256  # a wide tile's partial result costs as much as many keys
 
@@ -141,8 +142,17 @@ class Work:
         self._layout, self._mixed, self._lists = layout, mixed, layout.lists(words)
         self._tables = (positions, page_table)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        return self._read_cache(queries, None, Keys.paged(keys, values), scoring, None)
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, encoding: Encoding
+    ) -> Activations:
+        encodes = encoding == "fp8_group" and queries.shape[2] == GROUP  # a head is a group
+        out = Activations.empty(
+            queries.flatten(1), queries.dtype, encoding if encodes else "plain", keep_plain=False
+        )
+        written = out.operand(encoding if encodes else "plain").view(queries.shape)
+        results = Results(written, None, out.scales)
+        self._read_cache(queries, None, Keys.paged(keys, values), scoring, results)
+        return out
 
     def attend_latent(
         self,
@@ -160,7 +170,8 @@ class Work:
         reach = (lists.latent_tokens, not self._mixed)
         absorbed = per_head_product(plain, up[:, :plain_dim], *reach)
         lse = plain.new_empty(tokens, heads, dtype=torch.float32) if self._mixed else None
-        blended = self._read_cache(absorbed, rotated, cached, scoring, lse)
+        blended = absorbed.new_empty(absorbed.shape)
+        self._read_cache(absorbed, rotated, cached, scoring, Results(blended, lse))
         out = per_head_product(blended, up[:, plain_dim:].mT, *reach)
         if self._mixed:
             expanded = F.linear(entries[:, :latent], up.flatten(0, 1))
@@ -171,10 +182,9 @@ class Work:
         return out
 
     def _read_cache(
-        self, queries: Tensor, rope: Tensor | None, keys: Keys, scoring: Scoring, lse: Tensor | None
-    ) -> Tensor:
+        self, queries: Tensor, rope: Tensor | None, keys: Keys, scoring: Scoring, results: Results
+    ) -> None:
         layout, lists = self._layout, self._lists
-        results = Results(queries.new_empty(queries.shape), lse)
         partial = queries.new_empty(layout.parts, *queries.shape[1:], dtype=torch.float32)
         parts = (partial, partial.new_empty(partial.shape[:2]), lists.first_parts)
 
@@ -191,5 +201,4 @@ class Work:
             )
         # Narrow tiles wait for memory and wide ones for arithmetic, so they share the chip well.
         run(Items(lists.narrow, alongside=layout.has_wide), layout.tiling.narrow, parts)
-        merge(*parts, *results)
-        return results.out
+        merge(*parts, results)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
+from kernels.encoding.reference import encode
+from kernels.operands import Activations, Encoding
 
 BUNDLE_TOKENS = 1 << 15  # the most keys gathered at once for a bundle of decodes
 TILE_TOKENS = 256  # a prefill's queries at a time, so that few masked scores are computed
@@ -110,7 +112,12 @@ class Work:
     def __init__(self, bundles: list[_Bundle]) -> None:
         self._bundles = bundles
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, encoding: Encoding
+    ) -> Activations:
+        return encode(self._read(queries, keys, values, scoring).flatten(1), encoding)
+
+    def _read(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         out = queries.new_zeros(queries.shape)
         for bundle in self._bundles:
             k = _gather(keys, bundle, queries.dtype)
@@ -129,5 +136,5 @@ class Work:
     ) -> Tensor:
         to_keys, to_values = up[:, : plain.shape[-1]], up[:, plain.shape[-1] :]
         absorbed = torch.einsum("thp,hpl->thl", plain, to_keys)
-        mixed = self.attend(torch.cat((absorbed, rotated), dim=-1), cache, cache, scoring)
+        mixed = self._read(torch.cat((absorbed, rotated), dim=-1), cache, cache, scoring)
         return torch.einsum("thl,hvl->thv", mixed[..., : up.shape[-1]], to_values).contiguous()

@@ -15,7 +15,8 @@ class _Heads:
     pairs: int  # rotated; the channels after them pass through
     interleaved: bool
     page: int
-    block: int  # heads a program
+    block: int  # query heads a program
+    key_block: int = 1
 
 
 @triton.jit
@@ -27,8 +28,8 @@ def _partners(channels: tl.tensor, H: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rotate(x: tl.tensor, partner: tl.tensor, angles: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    """x and partner are [heads, H.dim]; `angles` points at this token's cos and sin."""
+def _factors(angles: tl.tensor, H: tl.constexpr) -> tl.tuple:
+    """Of each channel and of its partner, [1, H.dim]; `angles` points at a token's cos and sin."""
     channels = tl.arange(0, H.dim)[None, :]
     if H.interleaved:
         pairs, leads = channels // 2, channels % 2 == 0
@@ -37,7 +38,31 @@ def _rotate(x: tl.tensor, partner: tl.tensor, angles: tl.tensor, H: tl.constexpr
     turned = channels < 2 * H.pairs
     cos = tl.load(angles + pairs, turned, 1.0)
     sin = tl.load(angles + H.pairs + pairs, turned, 0.0)
-    return x * cos + partner * tl.where(leads, -sin, sin)
+    return cos, tl.where(leads, -sin, sin)
+
+
+@triton.jit
+def _load_rotated(
+    source: tl.tensor,
+    mask: tl.tensor,
+    angles: tl.tensor,
+    H: tl.constexpr,
+    norm: tl.tuple = None,
+) -> tl.tensor:
+    """Heads [*, H.dim]. A `norm` is its gains for the channels and their partners, and its eps."""
+    channels = tl.arange(0, H.dim)[None, :]
+    x = tl.load(source + channels, mask, 0.0).to(tl.float32)
+    if H.interleaved:  # swapping neighbours in registers keeps the loads wide
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], H.dim // 2, 2)))
+        partner = tl.reshape(tl.join(odd, even), x.shape)
+    else:
+        partner = tl.load(source + _partners(channels, H), mask, 0.0).to(tl.float32)
+    cos, sin = _factors(angles, H)
+    if norm is None:
+        return x * cos + partner * sin
+    else:
+        inverse = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / H.dim + norm[2])
+        return (x * (cos * norm[0]) + partner * (sin * norm[1])) * inverse
 
 
 @triton.jit
@@ -53,7 +78,7 @@ def _store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 #   keys, values  [pages, keys, page, dim]      contiguous; offsets are int64
 #   q_norm, k_norm  [dim], or None
 #
-# Grid: (T, cdiv(queries + keys, block)). The program of a key head copies its value too.
+# Grid: (T * the blocks of queries and then of keys,). The program of a key copies its value too.
 @triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
@@ -68,43 +93,30 @@ def _rope_and_store(
     H: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * H.block + tl.arange(0, H.block)[:, None]
-    channels = tl.arange(0, H.dim)[None, :]
-    partners = _partners(channels, H)
-    is_query, inside = heads < H.queries, heads < H.queries + H.keys
-    is_key = inside & ~is_query
+    QUERY_BLOCKS: tl.constexpr = (H.queries + H.block - 1) // H.block
+    BLOCKS: tl.constexpr = QUERY_BLOCKS + (H.keys + H.key_block - 1) // H.key_block
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # the last tokens are still in L2
+    token, block = (program // BLOCKS).to(tl.int64), program % BLOCKS
+    key_block, channels, norm = block - QUERY_BLOCKS, tl.arange(0, H.dim)[None, :], None
     if q_norm is not None:
-        own_gain = tl.where(is_query, tl.load(q_norm + channels), tl.load(k_norm + channels))
-        partner_gain = tl.where(is_query, tl.load(q_norm + partners), tl.load(k_norm + partners))
+        gains = tl.where(key_block < 0, q_norm, k_norm)
+        norm = tl.load(gains + channels), tl.load(gains + _partners(channels, H)), eps
     await_inputs(OVERLAP)
-    slot = tl.load(slots + token)
-    source = qkv + (token * (H.queries + 2 * H.keys) + heads) * H.dim
-    x = tl.load(source + channels, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + partners, inside, 0.0).to(tl.float32)
-    value = tl.load(source + H.keys * H.dim + channels, is_key, 0.0).to(tl.float32)
-    if q_norm is not None:
-        inverse = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / H.dim + eps)
-        x, partner = x * inverse * own_gain, partner * inverse * partner_gain
-    x = _rotate(x, partner, angles + token * 2 * H.pairs, H)
-    tl.store(out + (token * H.queries + heads) * H.dim + channels, x, is_query)
-    line = (slot // H.page * H.keys + heads - H.queries) * H.page + slot % H.page
-    _store_cached(keys + line * H.dim + channels, x, is_key)
-    _store_cached(values + line * H.dim + channels, value, is_key)
-
-
-@triton.jit
-def _load_rotated(
-    source: tl.tensor, mask: tl.tensor, angles: tl.tensor, H: tl.constexpr
-) -> tl.tensor:
-    channels = tl.arange(0, H.dim)[None, :]
-    x = tl.load(source + channels, mask, 0.0).to(tl.float32)
-    if H.interleaved:  # swapping neighbours in registers keeps the loads wide
-        even, odd = tl.split(tl.reshape(x, (x.shape[0], H.dim // 2, 2)))
-        partner = tl.reshape(tl.join(odd, even), x.shape)
+    qkv += token * (H.queries + 2 * H.keys) * H.dim
+    angles += token * 2 * H.pairs
+    if key_block < 0:
+        heads = block * H.block + tl.arange(0, H.block)[:, None]
+        query = _load_rotated(qkv + heads * H.dim, heads < H.queries, angles, H, norm)
+        tl.store(out + (token * H.queries + heads) * H.dim + channels, query, heads < H.queries)
     else:
-        partner = tl.load(source + _partners(channels, H), mask, 0.0).to(tl.float32)
-    return _rotate(x, partner, angles, H)
+        kv_heads = key_block * H.key_block + tl.arange(0, H.key_block)[:, None]
+        source, inside = qkv + (H.queries + kv_heads) * H.dim, kv_heads < H.keys
+        slot = tl.load(slots + token)
+        value = tl.load(source + H.keys * H.dim + channels, inside, 0.0).to(tl.float32)
+        key = _load_rotated(source, inside, angles, H, norm)
+        line = (slot // H.page * H.keys + kv_heads) * H.page + slot % H.page
+        _store_cached(keys + line * H.dim + channels, key, inside)
+        _store_cached(values + line * H.dim + channels, value, inside)
 
 
 # Rotate the queries' rope part; norm the latent, rotate the shared key, and cache the two.
@@ -166,11 +178,13 @@ def rope_and_store(
     assert qkv.is_contiguous() and keys.is_contiguous() and values.is_contiguous()
     _, kv_heads, page, dim = keys.shape
     tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
-    shape = _Heads(heads, kv_heads, dim, angles.shape[-1], interleaved, page, block=8)
+    most, per_thread = (4, 8) if few_rows(tokens) else (16, 32)
+    block, key_block = (min(most, triton.next_power_of_2(count)) for count in (heads, kv_heads))
+    shape = _Heads(heads, kv_heads, dim, angles.shape[-1], interleaved, page, block, key_block)
     out = qkv.new_empty(tokens, heads, dim)
-    grid = (tokens, triton.cdiv(heads + kv_heads, shape.block))
+    grid = (tokens * (triton.cdiv(heads, block) + triton.cdiv(kv_heads, key_block)),)
     tensors = (qkv, angles, slots, keys, values, *(norms or (None, None)), out)
-    warps = warps_for(shape.block * dim, per_thread=8 if few_rows(tokens) else 16)
+    warps = warps_for(block * dim, per_thread)
     launch(_rope_and_store, grid, *tensors, float(eps), shape, num_warps=warps)
     return out
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from kernels.attention import invariant, paged, reference
 from kernels.attention.flash import WHOLE
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
+from kernels.encoding.reference import decode, encode
 from kernels.rope import fused as rope
 from kernels.rope import reference as rope_reference
-from tests.support.tensors import TOLERANCES, assert_close
+from tests.support.tensors import TOLERANCES, assert_close, assert_no_worse
 
 # (start, count, leading tokens shared with the sequence before)
 DECODES = [(0, 1, 0), (63, 1, 0), (64, 1, 0), (330, 1, 0), (300, 1, 256), (257, 1, 256)]
@@ -84,13 +85,19 @@ def geometry_of(dtype, heads, kv_heads, head_dim, page_size, latent=False, max_s
     return Geometry(**sizes, latent=latent, max_sequences=max_sequences, dtype=dtype)
 
 
-def check_grouped(scene, module, scoring):
+def check_grouped(scene, module, scoring, encoding="plain"):
     geometry = scene.geometry
     queries = scene.random(scene.live, geometry.heads, geometry.head_dim)
-    found = scene.work(module).attend(scene.padded(queries), *scene.cache, scoring)
+    found = scene.work(module).attend(scene.padded(queries), *scene.cache, scoring, encoding)
     group = geometry.heads // geometry.kv_heads
     expected = scene.expected(queries, lambda kv: kv.repeat_interleave(group, 2).unbind(1), scoring)
-    assert_close(found[: scene.live], expected, TOLERANCES[geometry.dtype])
+    expected, tolerance = expected.flatten(1), TOLERANCES[geometry.dtype]
+    if encoding == "plain":
+        return assert_close(found.plain[: scene.live], expected, tolerance)
+    codes, scales = found.codes[: scene.live], found.scales[: scene.live]
+    rival = encode(expected, encoding)
+    assert_close(scales, rival.scales, tolerance)
+    assert_no_worse(decode(codes, scales), decode(*rival[1:]), expected, tolerance)
 
 
 @pytest.mark.parametrize("module", [paged, invariant, reference])
@@ -111,14 +118,43 @@ def test_grouped_query(device, dtype, module, spans, heads, kv_heads, page_size,
     )
 
 
+@pytest.mark.parametrize("module", [paged, reference])
+@pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
+def test_heads_become_the_next_products_codes(device, dtype, module, spans):
+    scene = Scene(spans, geometry_of(dtype, 8, 2, 128, 64), 128)
+    check_grouped(scene, module, Scoring(0.2), "fp8_group")
+
+
+def test_one_decode_in_many_parts(device, dtype):
+    scene = Scene([(8400, 1, 0)], geometry_of(dtype, 4, 1, 32, 64), 32)
+    check_grouped(scene, paged, Scoring(0.3))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "sizes", [(8, 2, 128, 64), (7, 1, 128, 128), (9, 3, 64, 64), (2, 2, 128, 64)]
+    ("dtype", "sizes", "encoding"),
+    [
+        (torch.bfloat16, (8, 2, 128, 64), "plain"),
+        (torch.bfloat16, (8, 2, 128, 64), "fp8_group"),
+        (torch.bfloat16, (7, 1, 128, 128), "plain"),
+        (torch.bfloat16, (9, 3, 64, 64), "plain"),
+        (torch.float16, (2, 2, 128, 64), "plain"),
+    ],
 )
-def test_long_prefills_beside_decodes(sizes):
+@pytest.mark.parametrize("scale", [0.15, 1.5], ids=["flat", "peaked"])
+def test_long_prefills_beside_decodes(dtype, sizes, encoding, scale):
     spans = [(270, 1, 0), (3000, 301, 0), (70, 2, 0), (0, 4100, 0), (0, 64, 0), (0, 3, 0)]
+    torch.manual_seed(0)
     with torch.device("cuda"):
-        scene = Scene(spans, geometry_of(torch.bfloat16, *sizes), sizes[2])
+        scene = Scene(spans, geometry_of(dtype, *sizes), sizes[2])
+        check_grouped(scene, paged, Scoring(scale), encoding)
+
+
+@pytest.mark.gpu
+def test_decodes_alone_in_the_shape_of_a_peers_long_prefill():
+    with torch.device("cuda"):
+        scene = Scene(DECODES, geometry_of(torch.bfloat16, 8, 2, 128, 64), 128)
+        scene.shape = Shape(2048, mixed=True)
         check_grouped(scene, paged, Scoring(0.15))
 
 

@@ -57,10 +57,11 @@ def test_kernels_compile_and_fit_in_shared_memory(overrides):
     assert max(shared for _, shared in kernels) <= 227 * 1024
 
 
-def compile_pipeline():
+def compile_gluon_products():
     from framework.quant.block import Fp8Block
     from kernels.compiling import compile_for
     from kernels.gemm.hopper.pipeline import dense_product, expert_products
+    from kernels.gemm.hopper.resident import resident_product
     from kernels.launch import rehearsal
     from kernels.operands import Activations
 
@@ -74,13 +75,15 @@ def compile_pipeline():
         routes = torch.empty(9, 3, dtype=torch.int32), torch.empty(9, 3)
         expert_products(x, *routes, up, down, "gelu", has_gaps=False)
         dense_product(x, up.expert(0), "silu")
-    return [kernel.metadata.shared for kernel in kernels if kernel.name == "_blocks"]
+        x = Activations.empty(torch.empty(64, 2048), torch.float16, "fp8_group", keep_plain=False)
+        resident_product(x, Fp8Block().allocate((), [range(256)], 2048, torch.float16, meta), 1)
+    return [kernel.metadata.shared for kernel in kernels if kernel.name != "_group"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
-def test_the_pipelined_product_fits_with_many_experts():
-    shared = in_compiling_process(compile_pipeline)
-    assert len(shared) == 3 and max(shared) <= 227 * 1024
+def test_the_gluon_products_fit_at_their_largest():
+    shared = in_compiling_process(compile_gluon_products)
+    assert len(shared) == 4 and max(shared) <= 227 * 1024
 
 
 def parse_in_threads():

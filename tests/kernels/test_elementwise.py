@@ -91,13 +91,14 @@ def test_embed(dtype, first_id):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "interleaved", "normed"), [(16, False, True), (8, False, False), (16, True, False)]
+    ("pairs", "interleaved", "normed"), [(16, False, True), (8, False, False), (16, True, True)]
 )
-def test_rope_and_store(dtype, pairs, interleaved, normed):
-    qkv, angles = torch.randn(5, (9 + 2 * 3) * 32).to(dtype), torch.randn(5, 2, pairs)
+@pytest.mark.parametrize("kv_heads", [3, 9])
+def test_rope_and_store(dtype, pairs, interleaved, normed, kv_heads):
+    qkv, angles = torch.randn(5, (9 + 2 * kv_heads) * 32).to(dtype), torch.randn(5, 2, pairs)
     norms = tuple(torch.randn(2, 32).to(dtype)) if normed else None
     slots = torch.tensor([9, 3, 4, 15, 0])
-    caches = torch.zeros(2, 2, 4, 3, 4, 32, dtype=dtype)
+    caches = torch.zeros(2, 2, 4, kv_heads, 4, 32, dtype=dtype)
     found, expected = (
         module.rope_and_store(qkv, angles, slots, *cache, norms, 0.1, interleaved)
         for module, cache in zip((rope, rope_reference), caches, strict=True)

@@ -1,5 +1,7 @@
 """In float32 on the CPU, every family gives transformers' greedy tokens and logprobs."""
 
+from unittest.mock import Mock
+
 import pytest
 from msgspec.structs import replace
 
@@ -71,6 +73,20 @@ def test_after_preemption(engine, reference):
     results = engine.complete(prompts, 20)
     assert engine.scheduler.stats().preemptions > 0
     assert_same_as(reference, prompts, results)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granitemoe", "deepseek_v3"])
+def test_a_long_step_runs_its_last_block_only_where_it_is_read(checkpoints, family):
+    engine = LocalEngine(
+        plan_for(checkpoints(family), "cache=none", "scheduler.max_batch_tokens=2048")
+    )
+    prompts, branches = random_prompts(1, 600, 500, seed=6), engine.runner.model.branches
+    last = branches[-1] = Mock(wraps=branches[-1], encoding="plain", keep_plain=False)
+    plain = engine.run(*({"prompt": prompt, "max_tokens": 2} for prompt in prompts))
+    scored = engine.complete(prompts, 2)
+    assert [call.args[0].tokens for call in last.call_args_list] == [3, 3, 1101, 3]
+    assert_same_as(reference_model(checkpoints(family)), prompts, scored)
+    assert [result.tokens for result in plain] == [result.tokens for result in scored]
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,16 @@ def test_float32_is_exact_batched_chunked_cached_and_preempted(checkpoints, fami
     assert_same_as(reference, prompts, results)
 
 
+@pytest.mark.gpu
+def test_a_long_step_is_exact_with_its_last_block_apart(checkpoints):
+    path, prompts = checkpoints("granitemoe"), random_prompts(1, 600, 500, seed=6)
+    engine = on_gpu(path, "dtype=float32", "cache=none", "scheduler.max_batch_tokens=1152")
+    plain = engine.run(*({"prompt": prompt, "max_tokens": 3} for prompt in prompts))
+    scored = engine.complete(prompts, 3)
+    assert_same_as(reference_model(path), prompts, scored)
+    assert [result.tokens for result in plain] == [result.tokens for result in scored]
+
+
 def distance(prompts, results, model):
     """The median gap in logprobs. A flipped expert moves a few of them far, in any engine."""
     gaps = []
@@ -117,14 +127,14 @@ def test_nothing_compiles_after_start_up(checkpoints, monkeypatch):
     import triton
 
     path = checkpoints("deepseek_v3")
-    engine = on_gpu(path, "quant=w8a8_int8", "scheduler.max_batch_tokens=700")
+    engine = on_gpu(path, "quant=w8a8_int8", "scheduler.max_batch_tokens=1152")
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
     )
     sampling = Sampling(top_p=0.9, presence_penalty=1.0)
     wish = LogprobsRequest(top=2, prompt_from=1, mode="processed")
-    for prompts in (random_prompts(1), random_prompts(650, 3, 200), random_prompts(*range(1, 20))):
+    for prompts in (random_prompts(1), random_prompts(650, 3, 450), random_prompts(*range(1, 20))):
         engine.run(*({"prompt": p, "max_tokens": 3} for p in prompts))
         engine.run(
             *(

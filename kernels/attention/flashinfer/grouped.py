@@ -18,6 +18,7 @@ from kernels.attention.flashinfer.modules import (
 from kernels.attention.flashinfer.work_list import Lists, Planned, Planner, list_pages
 from kernels.attention.interface import Geometry, Scoring, Sequences, Shape
 from kernels.launch import chip
+from kernels.operands import Activations, Encoding
 
 
 class Grouped(Planner):
@@ -73,7 +74,9 @@ class Work:
     def __init__(self, backend: Grouped, planned: Planned, lists: Lists, pages: Tensor) -> None:
         self._backend, self._planned, self._lists, self._pages = backend, planned, lists, pages
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, encoding: Encoding
+    ) -> Activations:
         planned, lists, module = self._planned, self._lists, self._backend.module(scoring)
         out, decodes = queries.new_empty(queries.shape), planned.decodes
 
@@ -92,4 +95,4 @@ class Work:
         if planned.prefills:
             spans = slice(decodes, decodes + planned.prefills), slice(decodes, planned.live)
             run(planned.prefill, lists.prefill_plan, lists.prefill_offsets, *spans)
-        return out
+        return Activations(out.flatten(1))
