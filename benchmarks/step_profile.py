@@ -182,7 +182,8 @@ def list_operations(runner, scene: Scene, shape: Shape) -> list[tuple[str, int, 
 
 
 def only_kernels(launches: list[Launch]) -> list[Launch]:
-    return [launch for launch in launches if not launch.name.startswith("Mem")]
+    """A graph may run a copy as a kernel named `memcpy...`, which is left out too."""
+    return [launch for launch in launches if not launch.name.lower().startswith("mem")]
 
 
 def split_step(runner, scene: Scene, shape: Shape, busy: float) -> list[tuple[str, float, float]]:
@@ -194,7 +195,8 @@ def split_step(runner, scene: Scene, shape: Shape, busy: float) -> list[tuple[st
         names = sorted({each.name.removeprefix("void ").lstrip("_")[:9] for each in own})
         spent[f"{label}: {', '.join(names)}"] += sum(each.seconds for each in own)
         limits[f"{label}: {', '.join(names)}"] += limit
-    assert next(launches, None) is None, "the graph has launches that no operation made"
+    strays = [each.name for each in launches]
+    assert not strays, f"the graph has launches that no operation made: {strays}"
     head = 2 * runner.model.architecture.vocabulary * runner.model.architecture.hidden
     rest = ("the rest: head and sampler", busy - spent.total(), head / BYTES_A_SECOND)
     return [*((label, spent[label], limits[label]) for label in spent), rest]
