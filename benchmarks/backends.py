@@ -91,19 +91,20 @@ def attention_job(plan: Plan, tokens: int) -> Job:
     def random(*sizes: int) -> torch.Tensor:
         return torch.randn(sizes, dtype=BF16)
 
+    scoring = Scoring(spec.scale)
     arguments: tuple[Any, ...]
     if isinstance(spec, LatentAttention):
         kv_heads, dim, width = 1, spec.latent_dim, spec.latent_dim + spec.rope_dim
         cache = random(table.numel(), 1, page, width)
         queries = (random(tokens, spec.heads, size) for size in (spec.plain_dim, spec.rope_dim))
         up = random(spec.heads, spec.plain_dim + spec.value_dim, dim) * dim**-0.5
-        name, arguments = "attend_latent", (*queries, random(tokens, width), cache, up)
+        name, arguments = "attend_latent", (*queries, random(tokens, width), cache, up, scoring)
         depth = spec.plain_dim + spec.rope_dim + spec.value_dim if shape.mixed else width + dim
         read, projecting = cache.nbytes + up.nbytes, 2 * tokens * up.numel()
     else:
         kv_heads, dim = spec.kv_heads, spec.head_dim
         cache = random(2, table.numel(), kv_heads, page, dim)
-        name, arguments = "attend", (random(tokens, spec.heads, dim), *cache)
+        name, arguments = "attend", (random(tokens, spec.heads, dim), *cache, scoring, "plain")
         depth, read, projecting = 2 * dim, cache.nbytes, 0
     sizes = {"heads": spec.heads, "kv_heads": kv_heads, "head_dim": dim, "page_size": page}
     geometry = Geometry(**sizes, latent=name != "attend", max_sequences=MOST_DECODES, dtype=BF16)
@@ -114,7 +115,7 @@ def attention_job(plan: Plan, tokens: int) -> Job:
     operations = 2 * spec.heads * depth * int((positions + 1).sum()) + projecting
 
     def run() -> Any:
-        return attend(*arguments, Scoring(spec.scale))
+        return attend(*arguments)
 
     return Job(run, backend.captures(shape), read, operations)
 

@@ -74,10 +74,10 @@ def test_a_graph_captured_before_any_plan_follows_the_work_list(module, latent):
     geometry = geometry_of(BF16, 16, *((1, 512) if latent else (2, 128)), 64, latent, 16)
     scene, scoring = Scene(spans, geometry, 576 if latent else 128), Scoring(0.1)
     if latent:
-        name, (arguments, expected) = "attend_latent", latent_problem(scene, spans)
+        arguments, expected = latent_problem(scene, spans)
     else:
         queries = scene.random(scene.live, 16, 128)
-        name, arguments = "attend", (scene.padded(queries), *scene.cache, scoring)
+        arguments = (scene.padded(queries), *scene.cache, scoring, "plain")
         expected = scene.expected(queries, lambda kv: kv.repeat_interleave(8, 2).unbind(1), scoring)
     backend, shape, graph = module.Backend(geometry), scene.shape, torch.cuda.CUDAGraph()
     assert backend.captures(shape) and not backend.captures(Shape(64, True))
@@ -86,7 +86,9 @@ def test_a_graph_captured_before_any_plan_follows_the_work_list(module, latent):
 
     def run():
         work = backend.bind(shape, on_device, scene.positions, scene.table)
-        return getattr(work, name)(*arguments)
+        if latent:
+            return work.attend_latent(*arguments)
+        return work.attend(*arguments).plain.unflatten(1, (16, 128))
 
     run()
     with torch.cuda.graph(graph):

@@ -8,7 +8,7 @@ import torch
 
 from framework.config.compose import compose
 from framework.errors import ConfigError
-from framework.planner.formats import Torchao
+from framework.planner.formats import GEMLITE, Torchao
 from framework.planner.planning import check
 from framework.weights.source import Stored
 from kernels.operands import Activations
@@ -33,6 +33,8 @@ def implementation(scheme):
     for module in declaration.packages:
         pytest.importorskip(module)
     if scheme == "gemlite_int4":
+        if problem := GEMLITE.why_unusable():
+            pytest.skip(problem)
         pytest.importorskip("gemlite").set_autotune(False)  # its search takes minutes
     return pkgutil.resolve_name(declaration.implementation)()
 
