@@ -96,7 +96,7 @@ def test_attention_that_forgets_the_cache_is_caught(interpreter, one_layer, monk
     monkeypatch.setattr(
         paged.Work,
         "attend",
-        lambda *args: attend(*args[:-1], args[-1]._replace(window=4)),
+        lambda *args: attend(*args[:-2], args[-2]._replace(window=4), args[-1]),
     )
     runner, plan = loaded(replace(one_layer(), attention=TRITON["attention"]))
     with pytest.raises(PartitaError, match="attend by"):
