@@ -3,7 +3,7 @@
     python benchmarks/speculation.py steps model=qwen3_8b speculative=eagle3 speculative.path=DIR
     python benchmarks/speculation.py edit [override ...]
 
-`steps` times a step at each draft length, with random weights, so that every draft is rejected.
+`steps` times a step at each draft length, with random weights, so that few drafts are accepted.
 Its last column lets the length adapt. `edit` times a copy-and-edit prompt on a trained model,
 with and without n-gram drafts.
 """
