@@ -66,6 +66,7 @@ ROWS = [
     Row("GLM-4.5 to 4.7", "glm4_moe", "glm4_moe", "glm4moe glm4_7", True),
     Row("GLM-5 to 5.3", "glm_moe_dsa", "glm_moe_dsa", "glm5 glm5_2 glm5_3", True),
     Row("GLM-5.3-Flash", "glm5_next", "glm5_next", "glm5_3", True),
+    Row("Hy4-preview", "hy_v4", "hy_v4", "hy_v4", True),
     Row("gpt-oss", "gpt_oss", "gpt_oss", "gptoss"),
     Row("Gemma 2", "gemma2", "gemma2", "gemma"),
     Row("Gemma 3", "gemma3 gemma3_text", "gemma3_text", "gemma3"),

@@ -32,7 +32,7 @@ from framework.layers.recurrent.spec import GatedDelta, Mamba2
 from framework.layers.side_by_side.spec import SideBySide
 from framework.layers.siglip.spec import Siglip
 from framework.layers.softplus_moe.spec import SoftplusMoe
-from framework.layers.sparse_attention.spec import Indexer, SparseAttention
+from framework.layers.sparse_attention.spec import GatedSparseAttention, Indexer, SparseAttention
 from framework.layers.streams.spec import Connection, HyperConnection, MeanOfStreams
 from framework.spec.caches import Paged, State
 from framework.spec.layer import Cost, LayerSpec
@@ -74,6 +74,7 @@ __all__ = [
     "FusedAttention",
     "FusedMlp",
     "GatedDelta",
+    "GatedSparseAttention",
     "GemmaVit",
     "HyperConnection",
     "Indexer",

@@ -81,4 +81,5 @@ class ReasoningForm(Section, frozen=True, kw_only=True):
     messages: Messages | None = None
     bare_end: bool = False  # a reply without a thought may start with `end`
     switch: Switch | None = None
+    signs: tuple[Text, ...] = ()  # all are in a template that builds these markers from parts
     tokens: tuple[Text, ...] = ()  # added tokens that look like neither <this> nor [THIS]

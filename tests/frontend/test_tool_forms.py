@@ -57,6 +57,10 @@ REPLIES = {
     "deepseek_v32": dsml("function_calls", ""),
     "deepseek_v4": dsml("tool_calls", ""),
     "deepseek_v41": dsml(" calls", " "),
+    "hy_v4": (
+        "<tool_calls~><tool_call~>note<arg_key~>k</arg_key~><arg_value~>10</arg_value~>"
+        "<arg_key~>t</arg_key~><arg_value~>a}b</arg_value~></tool_call~></tool_calls~>"
+    ).replace("~", ":opensource"),
     "minimax_m2": (
         '<minimax:tool_call>\n<invoke name="note">\n<parameter name="k">10</parameter>\n'
         '<parameter name="t">a}b</parameter>\n</invoke>\n</minimax:tool_call>'
@@ -89,6 +93,7 @@ FRAMES = {
     ),
     "muse": (" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>"),
     "gemma4": ("<|channel>thought\n", "<channel|>", ""),
+    "hy_v4": ("<think:opensource>", "</think:opensource>", ""),
     "minimax_m3": ("<mm:think>", "</mm:think>", ""),
 }
 
@@ -115,7 +120,7 @@ class Model:
         template = "{% if tools %}{{ tools[0].function.name }}{% endif %}" + template
         text = write_calls(CATALOG.tool_form[form], [("note", ARGUMENTS)]) + "".join(frame(form))
         tokens = re.findall(r"｜DSML｜|<\|[^<>]+>|<[^<>]+\|>|</?(?:think|tool_call|arg_\w+)>", text)
-        tokens += re.findall(r"\]<\]minimax\[>\[|</?mm:think>", text)
+        tokens += re.findall(r"\]<\]minimax\[>\[|</?mm:think>|</?\w+:opensource>", text)
         tokens = () if markers == "text" else sorted(set(tokens))
         self.engine = ScriptedEngine(folder, template, form, tokens, special=markers == "special")
         self.vocabulary = Vocabulary(folder / "tokenizer.json", VOCABULARY)

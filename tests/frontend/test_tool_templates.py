@@ -38,6 +38,7 @@ PICKS = {
     "gemma": "hermes",
     "phi3": "hermes",
     "granite": "granite",
+    "hy_v4": "hy_v4",
     "kimi_k2": "kimi_k2",
     "llama4": "llama4_json",
     "mimo": "mimo",
@@ -122,7 +123,7 @@ def test_f40_auto_picks_the_form(name, form):
     assert dialect_of(name).form.name == form
 
 
-@pytest.mark.parametrize("name", [*EVERY, "llama4", "mimo", "minimax_m2", "minimax_m3"])
+@pytest.mark.parametrize("name", [*EVERY, "hy_v4", "llama4", "mimo", "minimax_m2", "minimax_m3"])
 def test_f40_calls_are_read_back_or_refused_at_start_up(name, caplog):
     dialect = dialect_of.__wrapped__(name)
     chat = convert({"messages": [USER], "tools": TOOLS}, Chat)

@@ -38,6 +38,8 @@ MODELS = {
     "compressed": "model=deepseek_v4_flash model.config_overrides={num_hidden_layers:3,"
     "compress_ratios:[0,4,128],num_hash_layers:1,n_routed_experts:16}",
     "kda": "model=glm5_3_flash model.config_overrides={num_hidden_layers:4,n_routed_experts:16}",
+    "gated_dsa": "model=hy4_preview model.config_overrides={num_hidden_layers:2,"
+    "n_routed_experts:16,num_attention_heads:8}",
     "moe": "model=qwen3_30b_a3b model.config_overrides.num_hidden_layers=1",
     "delta": "model=qwen3_5_35b_a3b model.config_overrides={num_hidden_layers:2,"
     "full_attention_interval:2}",
@@ -96,6 +98,8 @@ def wide(*values):
         ),
         wide(90, "moe", "quant=fp8_block"),
         *(wide(sm, "shared_dsa", f"quant=none {FEW_SHAPES}") for sm in GPUS),
+        *(wide(sm, "gated_dsa", f"quant=mxfp8 {FEW_SHAPES}") for sm in GPUS),
+        wide(90, "gated_dsa", f"quant=fp8_block cache.dtype=fp8 {FEW_SHAPES}"),
         wide(90, "dsa", f"quant=fp8_block cache.dtype=fp8 deterministic=true {FEW_SHAPES}"),
         *(wide(sm, "moe", "quant=w4a16") for sm in GPUS),
         wide(89, "dense", "quant=w4a16 quant.scheme=g32_asymmetric dtype=float16"),

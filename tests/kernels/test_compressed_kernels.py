@@ -91,16 +91,20 @@ def test_attention_reads_its_chosen_groups_and_its_unfinished_one(device, dtype)
     assert_close(found, expected, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize(("count", "hidden", "rounds"), [(4, 1100, 20), (3, 72, 2), (4, 72, 0)])
-def test_streams_are_read_and_written(device, dtype, count, hidden, rounds):
-    tokens, logits = 3 if hidden > 1000 else 18, count * (count + 2 if rounds else 1)
+@pytest.mark.parametrize(
+    ("count", "hidden", "rounds", "magnitude"),
+    [(4, 1100, 20, 0), (3, 72, 2, 0), (4, 72, 0, 0), (3, 1100, 0, 1.5)],
+)
+def test_streams_are_read_and_written(device, dtype, count, hidden, rounds, magnitude):
+    tokens, writes = 3 if hidden > 1000 else 18, bool(rounds or magnitude)
+    logits = count * (count + 2 if rounds else 1 + writes)
     x = torch.randn(tokens, count, hidden).to(dtype)
     weights = torch.randn(logits, count * hidden) / hidden**0.5, torch.randn(logits), torch.rand(3)
-    mixing = streams_reference.Mixing(norm_eps=0.1, eps=0.01, rounds=rounds)
+    mixing = streams_reference.Mixing(norm_eps=0.1, eps=0.01, rounds=rounds, magnitude=magnitude)
     found, expected = (k.read(x, *weights, mixing) for k in (streams, streams_reference))
     assert_close(found[0], expected[0], TOLERANCES[dtype])
-    assert len(found) == len(expected) == 1 + (rounds > 0)
-    if rounds:
+    assert len(found) == len(expected) == 1 + writes
+    if writes:
         assert_close(found[1], expected[1], EXACT)
         inputs = x, torch.randn(tokens, 3, hidden), expected[1]
         assert_close(streams.write(*inputs), streams_reference.write(*inputs), TOLERANCES[dtype])

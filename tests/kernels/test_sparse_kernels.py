@@ -109,7 +109,8 @@ def test_the_choice_at_the_published_sizes(where, tokens, heads):
         (sparse.InvariantBackend, 32, True),
     ],
 )
-def test_attention_reads_only_the_chosen_keys(device, dtype, backend, tokens, mixed):
+@pytest.mark.parametrize("sinks", [False, True], ids=["plain", "sinks"])
+def test_attention_reads_only_the_chosen_keys(device, dtype, backend, tokens, mixed, sinks):
     top_k, heads, latent, rope, plain_dim, value_dim = 70, 5, 40, 12, 24, 20
     # Three decodes, a prefill that passes top_k, and a fresh one.
     starts, counts = np.array([500, 3, 69, 66, 0]), np.array([1, 1, 1, 7, 14])
@@ -131,7 +132,7 @@ def test_attention_reads_only_the_chosen_keys(device, dtype, backend, tokens, mi
         None,
         cache.view(-1, 1, 16, latent + rope),
         torch.randn(heads, plain_dim + value_dim, latent, dtype=dtype) * latent**-0.5,
-        SoftmaxParams(0.2),
+        SoftmaxParams(0.2, sinks=4 + torch.randn(heads) if sinks else None),
     )
     sizes = {"heads": heads, "kv_heads": 1, "head_dim": latent, "rope_dim": rope, "top_k": top_k}
     shape = AttentionShape(**sizes, latent=True, page_size=16, max_sequences=8, dtype=dtype)

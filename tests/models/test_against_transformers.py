@@ -131,6 +131,7 @@ def test_a_long_step_runs_its_last_block_only_where_it_is_read(checkpoints, fami
         ("nemotron_h", {"stacked": True, "moe_latent_size": 64, "use_conv_bias": False}),
         ("mixtral", {"stacked": True}),
         ("deepseek_v4", {"stacked": True, "hc_mult": 3, "o_groups": 1}),
+        ("hy_v4", {"stacked": True, "hc_mult": 3, "index_head_dim": 16}),
         ("deepseek_v2", {"topk_method": "greedy"}),
         ("deepseek_v3", {"rope_interleave": False, "stacked": True}),
         ("qwen2_moe", {"shared_expert_intermediate_size": 192}),

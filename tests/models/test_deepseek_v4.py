@@ -212,7 +212,7 @@ def test_a_published_model_has_the_planned_bytes_and_the_publishers_tensors(pres
     assert any("compiled but has not run" in note for note in plan.notes)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4"])
 def test_entries_come_back_from_the_host(checkpoints, family):
     path = checkpoints(family)
     tiered = ("cache=hierarchical", "cache.host_gb=0.05", "cache.pool_tokens=256")
@@ -227,7 +227,7 @@ def test_entries_come_back_from_the_host(checkpoints, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4"])
 def test_weight_updates_and_sleep(checkpoints, family, tmp_path):
     with edited(old := checkpoints(family), new := tmp_path / "new") as tensors:
         for name, tensor in tensors.items():

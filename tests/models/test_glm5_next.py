@@ -1,23 +1,16 @@
 """What GLM-5.3-Flash needs beyond its row in the tests of every family."""
 
-import json
-
 import pytest
 import torch
-from msgspec.structs import replace
 
 from framework.config.compose import compose
 from framework.errors import ConfigError
-from framework.factory.model import build_runner
-from framework.parallel.group import Group
-from framework.planner.plan import Backend
 from framework.planner.planning import check
-from framework.runner.startup import kernel_check
 from partita_kernels.ops import TorchOps
-from tests.backends.test_kernel_check import loaded
 from tests.parallel.test_shards import rank_model
 from tests.quant.support import assert_runs_as, edited, expected_logprobs, logprobs, start
 from tests.support.engine import plan_for, reference_model
+from tests.support.kernels_of import checked_at_start_up, launched_in_graphs
 
 SMALL = "model.config_overrides={num_hidden_layers:4,n_routed_experts:16}"
 
@@ -84,17 +77,8 @@ def test_refusals(override, cause):
 
 
 def test_no_step_reads_the_device_or_is_left_out_of_graphs():
-    """A tensor on the meta device has no values, so whatever asks for one fails."""
-    from partita_kernels.launch import survey
-
-    plan = planned(f"{SMALL} model.weights=random").plan
-    runner = build_runner(plan, torch.device("meta"), Group(), padded=True)
-    shapes = runner.buffers.buckets.shapes()
-    with survey() as launched:
-        for shape in (*shapes[::16], shapes[-1]):
-            runner.run_model(shape)
-    assert {"_scan_channels", "_attend_compressed", "_shortlist"} < {each[0] for each in launched}
-    assert plan.cuda_graphs and all(map(runner.buffers.metadata.captures, shapes))
+    launched = launched_in_graphs(planned(f"{SMALL} model.weights=random").plan)
+    assert {"_scan_channels", "_attend_compressed", "_shortlist"} < launched
 
 
 class OwnOps(TorchOps):
@@ -107,13 +91,5 @@ class OwnOps(TorchOps):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(interpreter, path, tmp_path):
-    limits = ("scheduler.max_batch_tokens=6", "scheduler.max_running=2", "model.max_len=12")
-    plan = replace(
-        plan_for(path, *limits, f"cache_dir={tmp_path}"),
-        ops=Backend("triton", f"{__name__}.OwnOps"),
-        attention=Backend("triton", "partita_kernels.attention.paged"),
-    )
-    kernel_check.check_kernels(*loaded(plan))
-    (record,) = tmp_path.glob("checks/*.json")
-    names = {name.rpartition(".")[2] for name in json.loads(record.read_text())["errors"]}
+    names = checked_at_start_up(path, tmp_path, OwnOps)
     assert {"scan", "sigmoid_gated_norm", "attend_groups", "compress", "copy_and_store"} <= names

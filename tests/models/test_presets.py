@@ -45,6 +45,7 @@ QUICK = [
     *("gpt_oss_20b", "gemma4_26b_a4b", "devstral_small_2", "kimi_k2_5", "llama4_scout"),
     *("minimax_m2_7", "mimo_v2_flash", "muse_glimmer_30b", "glm5_2", "minimax_m3"),
     "glm5_3_flash",
+    "hy4_preview",
 ]
 
 

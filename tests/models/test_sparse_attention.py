@@ -33,7 +33,7 @@ def planned(overrides):
     return check(compose(overrides.split()))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "hy_v4"])
 def test_the_choice_decides_the_answers_of_the_small_models(checkpoints, family):
     """Or their agreement with transformers would say nothing about it."""
     path = checkpoints(family)

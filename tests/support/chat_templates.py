@@ -38,6 +38,19 @@ OURS = {
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "granite": "{{ tools | tojson if tools }}Call with <|tool_call|>{{ messages[0].content }}",
+    "hy_v4": (
+        "{% set s = ':opensource' %}{% set effort = reasoning_effort | default('high') %}"
+        "{{ raise_exception('effort') if effort not in ('high', 'no_think') }}"
+        + _template(
+            "<tool_call{{ s }}>{{ f.name }}{% for k, v in f.arguments.items() %}"
+            "<arg_key{{ s }}>{{ k }}</arg_key{{ s }}><arg_value{{ s }}>"
+            "{{ v if v is string else v | tojson }}</arg_value{{ s }}>{% endfor %}"
+            "</tool_call{{ s }}>",
+            "<think{{ s }}></think{{ s }}><tool_calls{{ s }}>",
+            "</tool_calls{{ s }}>",
+            "{{ '<think{}>'.format(s) }}{{ '</think{}>'.format(s) if effort == 'no_think' }}",
+        )
+    ),
     "kimi_k2": _template(
         "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
         "<|tool_call_end|>",

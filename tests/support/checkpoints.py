@@ -103,6 +103,7 @@ TOWER = {
     "num_attention_heads": 2,
     "num_hidden_layers": 1,
 }
+CLAMPED = ("deepseek_v4", "glm5_next", "hy_v4")  # their weights must reach the clamps
 GLM_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "projection_intermediate_size": 32}
 
 
@@ -186,6 +187,10 @@ FAMILIES = HYBRIDS | {
         "hc_sinkhorn_iters": 3,
     }
     | wrapper("glm5_next", GLM_TOWER),
+    "hy_v4": DSA
+    | {"indexer_types": ["full", "shared", "full"], "v_head_dim": 64, "n_group": 1, "topk_group": 1}
+    | {"n_routed_experts": 6, "hc_magnitude": 1.5, "hc_eps": 0.01, "rms_norm_eps": 0.01}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "mistral": {"sliding_window": 24},
     "mixtral": {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 256},
@@ -321,8 +326,7 @@ def randomize(model, family):
             tensor.random_(model.config.n_routed_experts, generator=generator)
         elif name.endswith(("position_bias", "_ape")):
             tensor.copy_(noise)
-        elif family.startswith(("deepseek_v4", "glm5_next")) and re.search(r"mlp\..*_proj", name):
-            # The clamps are reached.
+        elif family.startswith(CLAMPED) and re.search(r"mlp\..*_proj", name):
             tensor.copy_(noise * (0.005 if "down" in name else 0.5))
         elif name.endswith("bias"):
             tensor.copy_(0.2 * noise)

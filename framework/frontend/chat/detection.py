@@ -29,7 +29,8 @@ def detect_reasoning(
     # Forms of whole messages first: no reply can be read without them.
     for form in sorted(forms.values(), key=lambda form: (not form.messages, form != THINK)):
         signs = [form.begin] if form.messages else [form.begin, form.end]
-        if any(sign.strip() in text for sign in signs):
+        built = form.signs and all(sign in text for sign in form.signs)
+        if built or any(sign.strip() in text for sign in signs):
             return form
     return None
 

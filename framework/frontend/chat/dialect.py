@@ -85,11 +85,11 @@ class Dialect:
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """OpenAI's `reasoning_effort`, as the variables that this template has for it, if any."""
-        if "reasoning_effort" in self._plain.variables:
-            return {"reasoning_effort": effort}
         switch = self.reasoning.switch if self.reasoning else None
         if switch and switch.variable in self._plain.variables:
             return {switch.variable: switch.disabled if effort == "none" else switch.enabled}
+        if "reasoning_effort" in self._plain.variables:
+            return {"reasoning_effort": effort}
         switches = self._plain.variables & {"enable_thinking", "thinking"}
         return dict.fromkeys(switches, effort != "none")
 

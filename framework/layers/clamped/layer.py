@@ -2,6 +2,7 @@ from torch import Tensor
 
 from framework.layers.clamped.spec import ClampedMoe
 from framework.layers.context import Batch, Context
+from framework.layers.decoder import build_layer
 from framework.layers.mlp.layer import MlpLayer
 from framework.layers.mlp.spec import Mlp
 from framework.layers.moe.layer import MoeLayer
@@ -19,7 +20,7 @@ class ClampedMlpLayer(MlpLayer):
 
 
 class ClampedMoeLayer(MoeLayer):
-    shared_class = ClampedMlpLayer
+    shared_class = staticmethod(build_layer)  # Hy4's shared expert is not clamped
 
     def __init__(self, spec: ClampedMoe, context: Context) -> None:
         super().__init__(spec, context)

@@ -22,7 +22,7 @@ def _shared_slots(spec: Moe, context: Context) -> int:
     """How many more routed experts the shared MLP can be cut into, which saves its launches."""
     if spec.shared is None or spec.latent or spec.shared.width % spec.width or spec.shared.bias:
         return 0
-    if spec.routing.weighs_inputs or spec.bias:
+    if spec.routing.weighs_inputs or spec.bias or spec.shared.activation != spec.activation:
         return 0
     routed, shared = spec.expert(0), spec.shared
     formats = [

@@ -4,7 +4,7 @@ from framework.layers.base import Composite, Parameter
 from framework.layers.context import Batch, Context, PagedView, RopeTable
 from framework.layers.linear import Linear
 from framework.layers.mla.layer import LatentAttentionLayer, Latents
-from framework.layers.sparse_attention.spec import Indexer, SparseAttention
+from framework.layers.sparse_attention.spec import GatedSparseAttention, Indexer, SparseAttention
 from partita_kernels.attention.interface import SoftmaxParams
 from partita_kernels.operands import Activations, Encoding
 
@@ -54,8 +54,10 @@ class SparseAttentionLayer(LatentAttentionLayer):
     def __init__(self, spec: SparseAttention, context: Context) -> None:
         super().__init__(spec, context)
         self._top_k, self._indexer = spec.top_k, None
+        self._softmax = SoftmaxParams(spec.scale)
         if spec.indexer:
-            self._indexer = IndexerLayer(spec.indexer, self._rope, context)
+            rope = context.rope(spec.indexer.rope or spec.rope)
+            self._indexer = IndexerLayer(spec.indexer, rope, context)
             self.parts = (*self.parts, self._indexer)
             self.keep_plain = self._keeps_plain_queries = True
 
@@ -68,11 +70,30 @@ class SparseAttentionLayer(LatentAttentionLayer):
             chosen = indexer.choose(x.operand("plain"), compressed, keys, self._top_k)
             batch.caches.set_choice(chosen)
         attended = batch.caches.over_choice(spec.name).attend_latent(
-            *stored[:3], stored.cache.planes[0], self._up, SoftmaxParams(spec.scale)
+            *stored[:3], stored.cache.planes[0], self._up, self._softmax
         )
-        return self._output.partials(Activations(attended.flatten(1)), batch.segments)
+        return self._output.partials(self._finished(attended, x), batch.segments)
 
     def store(self, x: Activations, batch: Batch) -> Latents:
         if indexer := self._indexer:
             indexer.store(_input_of(indexer.key, x, self.encoding), batch)
         return super().store(x, batch)
+
+    def _finished(self, attended: Tensor, x: Activations) -> Activations:
+        return Activations(attended.flatten(1))
+
+
+class GatedSparseLayer(SparseAttentionLayer):
+    def __init__(self, spec: GatedSparseAttention, context: Context) -> None:
+        super().__init__(spec, context)
+        self._gate, sinks = Linear(context, spec.gate), Parameter(context, spec.sinks)
+        self._softmax = SoftmaxParams(spec.scale, sinks=sinks.values)
+        self.parts = (*self.parts, self._gate, sinks)
+        self.keep_plain = self.keep_plain or self._gate.encoding != self.encoding
+
+    def _finished(self, attended: Tensor, x: Activations) -> Activations:
+        gates = self._gate(_input_of(self._gate, x, self.encoding)).view_as(attended)
+        gated: Activations = self._ops.activation.gate_heads(
+            attended.flatten(1), gates, self._output.encoding
+        )
+        return gated

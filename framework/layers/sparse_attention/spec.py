@@ -5,6 +5,7 @@ from typing import ClassVar
 from framework.layers.mla.spec import LatentAttention
 from framework.spec.caches import IndexKeys, Paged
 from framework.spec.layer import Cost
+from framework.spec.rope import Rope
 from framework.spec.tensors import Projection, Shard, Vector, Weight
 
 # As in the indexer's kernels, which the planner may not import.
@@ -23,6 +24,7 @@ class Indexer:
     head_dim: int
     interleaved: bool  # its rope has the attention's frequencies, but its own pairs
     norm_eps: float
+    rope: Rope | None = None  # if its frequencies differ too
 
     @property
     def query(self) -> Projection:
@@ -89,3 +91,32 @@ class SparseAttention(LatentAttention):
     @property
     def follows_on(self) -> bool:
         return self.indexer is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedSparseAttention(SparseAttention):
+    """Each head has a sink, and the sigmoid of a projection multiplies its result."""
+
+    layer: ClassVar[str] = "framework.layers.sparse_attention.layer.GatedSparseLayer"
+    lacks: ClassVar[frozenset[str]] = frozenset({"lora"})
+    has_run_on_gpu: ClassVar[bool] = False
+
+    @property
+    def gate(self) -> Projection:
+        name = f"{self.name}.linear_gate"
+        return Projection(name, self.output.inputs, self.hidden, "outputs", self.heads)
+
+    @property
+    def sinks(self) -> Vector:
+        return Vector(f"{self.name}.learnable_sink_param", self.heads, sections=(self.heads,))
+
+    def weights(self) -> Iterator[Weight]:
+        yield from (*super().weights(), self.gate, self.sinks)
+
+    def cost(self, shard: Shard, context: int) -> Cost:
+        cost = super().cost(shard, context)
+        return replace(cost, workspace=cost.workspace + 2 * self.gate.outputs // shard.size)
+
+    @property
+    def mechanisms(self) -> set[str]:
+        return super().mechanisms | {"sinks"}

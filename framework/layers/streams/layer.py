@@ -20,7 +20,9 @@ class ConnectionLayer(Loadable, Protocol):
 class HyperConnectionLayer(Composite):
     def __init__(self, spec: HyperConnection, context: Context) -> None:
         self._kernels = context.ops.module("streams")
-        self._mixing = Mixing(norm_eps=spec.norm_eps, eps=spec.eps, rounds=spec.rounds)
+        self._mixing = Mixing(
+            norm_eps=spec.norm_eps, eps=spec.eps, rounds=spec.rounds, magnitude=spec.magnitude
+        )
         self.parts = parameters = [Parameter(context, vector) for vector in spec.weights()]
         self._weights = [parameter.values for parameter in parameters]
 

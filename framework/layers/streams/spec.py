@@ -20,7 +20,7 @@ class Connection(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class HyperConnection(Connection):
-    """mHC: each token has its own gates, and mixes its streams by a doubly stochastic matrix."""
+    """Each token has its own gates, and may mix its streams by a doubly stochastic matrix."""
 
     layer: ClassVar[str] = "framework.layers.streams.layer.HyperConnectionLayer"
 
@@ -28,14 +28,16 @@ class HyperConnection(Connection):
     hidden: int
     norm_eps: float
     eps: float
-    rounds: int  # of Sinkhorn's; 0: it only reads, as the one before the head does
+    rounds: int  # of Sinkhorn's; 0: the streams do not mix
+    magnitude: float = 0.0  # of its gates for writing then; 0: it only reads, as the last one does
 
     def weights(self) -> Iterator[Vector]:
-        logits = self.streams * (self.streams + 2 if self.rounds else 1)
+        kinds = 3 if self.rounds else 2 if self.magnitude else 1  # reading, writing and mixing
+        logits = self.streams * (self.streams + 2 if self.rounds else kinds)
         dims = (logits, self.streams * self.hidden)
         yield Vector(f"{self.name}_fn", logits, dims=dims, wide=True)
         yield Vector(f"{self.name}_base", logits)
-        yield Vector(f"{self.name}_scale", 3 if self.rounds else 1)
+        yield Vector(f"{self.name}_scale", kinds)
 
 
 @dataclass(frozen=True, kw_only=True)

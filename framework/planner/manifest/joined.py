@@ -84,6 +84,9 @@ class JoinedEntries(Entries[T]):
         if (scales := f"{name}_scale_inv") in self._entries:
             blocks = [cdiv(size, FP8_BLOCK) if self._block_scales else 1 for size in shape]
             return stacks | {"weight_scale_inv": self._expect(scales, (moe.experts, *blocks))}
+        if "mxfp8" in self._storage.formats:
+            groups = (moe.experts, rows, cdiv(columns, MX_BLOCK))
+            return stacks | {"weight_scale": self._expect(f"{name}_scale", groups, EXPONENT_TYPES)}
         return stacks | {"weight_scale": self._expect(f"{name}_scale", (moe.experts, rows, 1))}
 
     def _part_joint_blocks(self, attention: Attention) -> None:

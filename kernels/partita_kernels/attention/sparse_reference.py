@@ -50,5 +50,8 @@ class AttentionMetadata:
             keys = cache.flatten(0, 2).index_select(0, slots.flatten()).float()
             keys = keys.unflatten(0, slots.shape)
             scores = (query.float() @ keys.mT * softmax.scale).masked_fill_(hidden, -torch.inf)
-            mixed.append((scores.softmax(-1) @ keys[..., : up.shape[-1]]).to(plain.dtype))
+            if softmax.sinks is not None:
+                scores = torch.cat((scores, softmax.sinks[:, None].expand(len(keys), -1, 1)), 2)
+            weights = scores.softmax(-1)[..., :width]
+            mixed.append((weights @ keys[..., : up.shape[-1]]).to(plain.dtype))
         return torch.einsum("thl,hvl->thv", torch.cat(mixed), to_values).contiguous()

@@ -35,6 +35,7 @@ class _Gates(_Streams):
     norm_eps: float
     eps: float
     rounds: int
+    magnitude: float
 
 
 # sums[t, s] = split s of streams[t] @ weight.T, and in the lane after those, of its squares.
@@ -122,18 +123,22 @@ def _read_streams(
 ) -> None:
     await_inputs(OVERLAP)
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * G.columns
+    each = tl.arange(0, G.block)
     sums += row * G.splits * G.lanes
     splits = tl.arange(0, G.split_block)
     squares = tl.sum(tl.load(sums + splits * G.lanes + G.logits, splits < G.splits, 0.0))
     token = sums, tl.rsqrt(squares / (G.count * G.hidden) + G.norm_eps), bias, scales
     if first < G.hidden:
-        each, columns = tl.arange(0, G.block), first + tl.arange(0, G.columns)
+        columns = first + tl.arange(0, G.columns)
         reading = tl.sigmoid(_logits_at(token, 0, each, each < G.count, G)) + G.eps
         held = (each[:, None] < G.count) & (columns[None, :] < G.hidden)
         lines = streams + (row * G.count + each[:, None]) * G.hidden
         x = tl.load(lines + columns[None, :], held, 0.0).to(tl.float32)
         mixed = tl.sum(x * reading[:, None], 0)
         tl.store(out + row * G.hidden + columns, mixed, columns < G.hidden)
+    elif G.magnitude != 0:
+        writing = G.magnitude * tl.sigmoid(_logits_at(token, 1, each, each < G.count, G))
+        tl.store(gates + row * G.count + each, writing + G.eps, each < G.count)
     elif gates is not None:
         _store_gates(token, gates + row * (1 + G.count) * G.count, G)
 
@@ -147,6 +152,7 @@ def _write_streams(
     gates: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    MIXES: tl.constexpr,
     S: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -158,12 +164,16 @@ def _write_streams(
     for part in range(count):
         own = partials + (row * count + part) * S.hidden
         branch += tl.load(own + columns, inside, 0.0).to(tl.float32)
-    gates += row * (1 + S.count) * S.count + each
+    gates += row * (1 + S.count * MIXES) * S.count + each
     total = tl.load(gates, exists, 0.0) * branch
-    for old in tl.static_range(S.count):
-        stream = tl.load(streams + (row * S.count + old) * S.hidden + columns, inside, 0.0)
-        total += tl.load(gates + (1 + old) * S.count, exists, 0.0) * stream.to(tl.float32)
-    tl.store(out + (row * S.count + each) * S.hidden + columns, total, exists & inside)
+    places = (row * S.count + each) * S.hidden + columns
+    if MIXES:
+        for old in tl.static_range(S.count):
+            stream = tl.load(streams + (row * S.count + old) * S.hidden + columns, inside, 0.0)
+            total += tl.load(gates + (1 + old) * S.count, exists, 0.0) * stream.to(tl.float32)
+    else:
+        total += tl.load(streams + places, exists & inside, 0.0).to(tl.float32)
+    tl.store(out + places, total, exists & inside)
 
 
 def _sizes(streams: Tensor) -> _Streams:
@@ -190,7 +200,9 @@ def read(
         split_block=triton.next_power_of_2(splits),
     )
     sums, out = weight.new_empty(tokens, splits, variant.lanes), streams.new_empty(tokens, hidden)
-    gates = weight.new_empty(tokens, 1 + count, count) if mixing.rounds else None
+    gates = None
+    if mixing.rounds or mixing.magnitude:
+        gates = weight.new_empty(tokens, 1 + count if mixing.rounds else 1, count)
     launch(_stream_logits, (cdiv(tokens, TOKENS), splits), streams, weight, sums, tokens, variant)
     grid = (tokens, cdiv(hidden, variant.columns) + (gates is not None))
     launch(_read_streams, grid, streams, sums, bias, scales, out, gates, variant)
@@ -201,5 +213,6 @@ def write(streams: Tensor, partials: Tensor, gates: Tensor) -> Tensor:
     assert streams.is_contiguous() and partials.is_contiguous()
     out, sizes = torch.empty_like(streams), _sizes(streams)
     grid = (len(streams), cdiv(sizes.hidden, sizes.columns))
-    launch(_write_streams, grid, streams, partials, gates, out, partials.shape[1], sizes)
+    mixes = int(gates.shape[1] > 1)
+    launch(_write_streams, grid, streams, partials, gates, out, partials.shape[1], mixes, sizes)
     return out

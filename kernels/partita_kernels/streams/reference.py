@@ -8,13 +8,14 @@ from torch import Tensor
 class Mixing:
     norm_eps: float
     eps: float  # keeps every gate and every sum above zero
-    rounds: int  # of Sinkhorn's; 0: the streams are only read, as they are after the last block
+    rounds: int  # of Sinkhorn's; 0: the streams do not mix
+    magnitude: float = 0.0  # of their gates for writing then; 0: they are only read
 
 
 def read(
     streams: Tensor, weight: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing
 ) -> tuple[Tensor, ...]:
-    """A block's input [tokens, hidden], and with `rounds` also the `gates` that `write` takes.
+    """A block's input [tokens, hidden], and then any `gates` that `write` takes.
 
     `streams` is [tokens, n, hidden]. The float32 `weight` [logits, n * hidden] turns their joint
     norm into logits: n for reading, n for writing and n * n for mixing. Each kind has a scale.
@@ -28,6 +29,8 @@ def read(
         return logits[:, own] * scales[kind] + bias[own]
 
     x = ((part(0, count).sigmoid() + mixing.eps)[:, None] @ wide)[:, 0].to(streams.dtype)
+    if mixing.magnitude:
+        return x, (mixing.magnitude * part(1, count).sigmoid() + mixing.eps)[:, None]
     if not mixing.rounds:
         return (x,)
     matrix = part(2, count * count).unflatten(1, (count, count)).softmax(2) + mixing.eps
@@ -40,6 +43,9 @@ def write(streams: Tensor, partials: Tensor, gates: Tensor) -> Tensor:
     """The streams after a block whose output is the sum of `partials` [tokens, partials, hidden].
 
     `gates` is float32 [tokens, 1 + n, n]: what each new stream takes of that, and of each old one.
+    With its first row alone, each stream keeps itself.
     """
-    sources = torch.cat((partials.sum(1, keepdim=True, dtype=torch.float32), streams.float()), 1)
-    return (gates.mT @ sources).to(streams.dtype)
+    branch = partials.sum(1, keepdim=True, dtype=torch.float32)
+    if gates.shape[1] == 1:
+        return (streams + gates.mT * branch).to(streams.dtype)
+    return (gates.mT @ torch.cat((branch, streams.float()), 1)).to(streams.dtype)

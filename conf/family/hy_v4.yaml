@@ -1,0 +1,1 @@
+_target_: model_zoo.hy_v4.describe

@@ -1,0 +1,51 @@
+# Numbers from the copies of config.json in several public engines' tests, which agree.
+preset:
+  path: tencent/Hy4-preview
+  config:
+    attention_bias: false
+    bos_token_id: 120000
+    dtype: bfloat16
+    enable_ihc: true
+    enable_lm_head_fp32: true
+    eos_token_id: 120025
+    gated_mla: true
+    gating_type: elementwise
+    hc_eps: 1.0e-06
+    hc_magnitude: 2.0
+    hc_mult: 4
+    hidden_act: silu
+    hidden_size: 6144
+    index_head_dim: 128
+    index_n_heads: 32
+    index_topk: 2048
+    intermediate_size: 18432
+    kv_lora_rank: 512
+    learnable_sink: true
+    max_position_embeddings: 1048576
+    model_type: hy_v4
+    moe_intermediate_size: 2048
+    n_group: 1
+    n_routed_experts: 256
+    n_shared_experts: 1
+    norm_topk_prob: true
+    num_attention_heads: 64
+    num_experts_per_tok: 8
+    num_hidden_layers: 78
+    num_key_value_heads: 8
+    num_nextn_predict_layers: 1
+    pad_token_id: 120002
+    q_lora_rank: 2048
+    qk_nope_head_dim: 192
+    qk_rope_head_dim: 64
+    rms_norm_eps: 1.0e-05
+    rope_parameters:
+      rope_theta: 10000000
+      rope_type: default
+    routed_scaling_factor: 2.827
+    swiglu_limit: 10.0
+    tie_word_embeddings: false
+    topk_group: 1
+    use_dsa: true
+    use_mla: true
+    v_head_dim: 256
+    vocab_size: 120832
