@@ -57,6 +57,7 @@ ROWS = [
     Row("Qwen3-Next", "qwen3_next", "qwen3_next", "qwen3_instruct_2507 qwen3_coder_next", True),
     Row("Qwen3.5 to 3.8", "qwen3_5 qwen3_5_text", "qwen3_5_text", "qwen3_6", True),
     Row("Qwen3.5 to 3.8 MoE", "qwen3_5_moe qwen3_5_moe_text", "qwen3_5_moe_text", "qwen3_6", True),
+    Row("Qwen3.8-Flash-Next", "qwen4_exp qwen4_exp_text", "qwen4_exp", "qwen3_8", True),
     Row("Nemotron 3 and 3.5", "nemotron_h", "nemotron_h", "nemotron_3_nano", True),
     Row("DeepSeek V2", "deepseek_v2", "deepseek_v2", ""),
     Row("DeepSeek V3, R1", "deepseek_v3", "deepseek_v3", "deepseekv3 deepseekv3_v5", True),

@@ -25,15 +25,23 @@ from framework.layers.kda.spec import KimiDelta
 from framework.layers.mla.spec import LatentAttention
 from framework.layers.mlp.spec import Activation, FusedMlp, Mlp
 from framework.layers.moe.spec import Moe, Routing
+from framework.layers.ngram_table.spec import NgramEmbedding
 from framework.layers.per_layer.spec import PerLayerEmbeddings, PerLayerInput
 from framework.layers.pooled_attention.spec import PooledAttention, PooledIndexer
+from framework.layers.qsa.spec import QwenSparseAttention
 from framework.layers.qwen_vit.spec import QwenVit
-from framework.layers.recurrent.spec import GatedDelta, Mamba2
+from framework.layers.recurrent.spec import GatedDelta, Mamba2, SigmoidGatedDelta
 from framework.layers.side_by_side.spec import SideBySide
 from framework.layers.siglip.spec import Siglip
 from framework.layers.softplus_moe.spec import SoftplusMoe
 from framework.layers.sparse_attention.spec import GatedSparseAttention, Indexer, SparseAttention
-from framework.layers.streams.spec import Connection, HyperConnection, MeanOfStreams
+from framework.layers.streams.spec import (
+    AllStreams,
+    Connection,
+    GatedConnection,
+    HyperConnection,
+    MeanOfStreams,
+)
 from framework.spec.caches import Paged, State
 from framework.spec.layer import Cost, LayerSpec
 from framework.spec.model_config import ModelConfig
@@ -57,6 +65,7 @@ __all__ = [
     "PROCESSOR",
     "Activation",
     "Affine",
+    "AllStreams",
     "Architecture",
     "Attention",
     "Block",
@@ -73,6 +82,7 @@ __all__ = [
     "FeedForward",
     "FusedAttention",
     "FusedMlp",
+    "GatedConnection",
     "GatedDelta",
     "GatedSparseAttention",
     "GemmaVit",
@@ -87,6 +97,7 @@ __all__ = [
     "Mlp",
     "ModelConfig",
     "Moe",
+    "NgramEmbedding",
     "Nonlinearity",
     "Norm",
     "OutputGatedAttention",
@@ -99,6 +110,7 @@ __all__ = [
     "Pooler",
     "Projection",
     "QueryScale",
+    "QwenSparseAttention",
     "QwenVit",
     "Rope",
     "Routing",
@@ -106,6 +118,7 @@ __all__ = [
     "Shard",
     "SideBySide",
     "Siglip",
+    "SigmoidGatedDelta",
     "SoftplusMoe",
     "SparseAttention",
     "Stack",

@@ -26,7 +26,7 @@ UNBOUNDED_CONTEXT = 2**17  # for a model none of whose layers has a limit
 class Block:
     """residual = scalar * (residual + gain * output_norm(branch(norm(residual))))"""
 
-    norm: Norm | None  # a layer's first block has one
+    norm: Norm | None  # a layer's first block has one, unless its connection norms
     branch: LayerSpec
     output_norm: Norm | None = None
     gain: float = 1.0
@@ -90,7 +90,7 @@ class Architecture:
     vocabulary: int
     hidden: int
     blocks: tuple[Block, ...]
-    final_norm: Norm
+    final_norm: Norm | None  # None: the final connection norms
     tied_head: bool
     final_connection: Connection | None = None  # makes one of several streams, for that norm
     embedding_gain: float = 1.0
@@ -211,7 +211,7 @@ class Architecture:
         if self.has_head:
             if not (self.tied_head and self.has_embedding):
                 yield self.head
-            yield self.final_norm
+            yield from filter(None, [self.final_norm])
             yield from self.final_connection.weights() if self.final_connection else ()
             yield from self.pooler.weights() if self.pooler else ()
         for block in self.blocks:

@@ -81,7 +81,7 @@ def encode_prompt(
                 field, f"cannot be used with {'images' if pictures else 'an encoder'}"
             )
         if model.reads_token_ids:
-            raise RequestError(field, "cannot be used, since this model routes by token id")
+            raise RequestError(field, "cannot be used, since this model's layers read token ids")
         encoded = EncodedPrompt([0] * len(rows), _pack(rows, model.hidden))
     elif isinstance(prompt, str):
         tokenizer = model.tokenizer_for(field)

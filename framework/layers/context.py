@@ -16,6 +16,7 @@ from partita_kernels.attention.interface import AttentionMetadata
 from partita_kernels.indexer.reference import Lookup
 from partita_kernels.lora.interface import Factors, LoraBackend, Segments
 from partita_kernels.moe.interface import MoeBackend
+from partita_kernels.ngram_table.reference import History
 from partita_kernels.ops import Ops
 from partita_kernels.recurrent.interface import States, Work
 
@@ -127,6 +128,8 @@ class Caches(Protocol):
     def state(self, name: str) -> StateView: ...
 
     def token_ids(self) -> Tensor: ...
+
+    def token_history(self) -> History: ...
 
     def query_gains(self, scale: QueryScale) -> Tensor:
         """float32 [tokens, 1, 1]"""

@@ -41,8 +41,7 @@ class Decoder(Composite):
         if (eps := architecture.embedding_norm_eps) is not None:
             self._embedding_norm = WeightlessNorm(architecture.hidden, eps, context)
         self._prelude = architecture.prelude and build_layer(architecture.prelude, context)
-        assert blocks[0].norm
-        self._first_norm = NormLayer(blocks[0].norm, context)
+        self._first_norm = NormLayer(blocks[0].norm, context) if blocks[0].norm else None
         self.branches: list[Layer] = [build_layer(block.branch, context) for block in blocks]
         last_norm = architecture.final_norm if architecture.has_head else None
         norms = [*(block.norm for block in blocks[1:]), last_norm]
@@ -59,7 +58,7 @@ class Decoder(Composite):
             *filter(None, (self.tower, self.pooler)),
             *tables.values(),
             *([self._prelude] if self._prelude else []),
-            self._first_norm,
+            *([self._first_norm] if self._first_norm else []),
             *self.branches,
             *(norm for boundary in self._boundaries for norm in boundary.parts),
         ]
@@ -86,6 +85,7 @@ class Decoder(Composite):
         """Write the final hidden states to `out`, or the residual if another stage follows or
         the last block is left out. `only` runs just those blocks, to compile them."""
         blocks, partials, boundary = only or range(len(self.branches)), residual[:, None], None
+        assert self._first_norm
         batch = batch._replace(residual=residual)
         if self._prelude:
             batch = batch._replace(prelude=self._prelude(Activations(residual), batch))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from framework.architecture import Projection, Shard
 from framework.layers.context import Context
+from framework.quant.format import Format
 from framework.spec.tensors import tensor_names
 from framework.weights.source import Source
 from partita_kernels.lora.interface import Factors, Segments
@@ -13,11 +14,15 @@ from partita_kernels.operands import Activations
 
 class Linear:
     def __init__(
-        self, context: Context, *projections: Projection, shard: Shard | None = None
+        self,
+        context: Context,
+        *projections: Projection,
+        shard: Shard | None = None,
+        format: Format | None = None,
     ) -> None:
-        """`shard` names the part to hold, if that is not the rank's."""
+        """`shard` and `format` are given where they are not the rank's and the plan's."""
         self._ops, self._projections, shard = context.ops, projections, shard or context.group.shard
-        self._format = context.format_of(projections)
+        self._format = format or context.format_of(projections)
         self._gemm = self._format.gemm(context.ops)
         self._pieces = [(each, rows) for each in projections for rows in each.pieces(shard)]
         self.rows = [rows for _, rows in self._pieces]

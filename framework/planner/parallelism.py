@@ -68,7 +68,7 @@ def choose_parallelism(
             "layers" if most == architecture.layers else f"runs of layers that share no {shared}"
         )
         if architecture.reads_token_ids and most < architecture.layers:
-            units = "layers, of which those that route by token id count as one"
+            units = "layers, of which those up to the last that reads token ids count as one"
         raise ConfigError(f"pp={config.pp} is more than the model's {units}; pp can be 1 to {most}")
     if "dp_attention" in modes and config.pp > 1:
         raise ConfigError(f"pp={config.pp} cannot be combined with parallel=dp_attention; use pp=1")

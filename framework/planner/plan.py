@@ -14,6 +14,7 @@ from framework.arithmetic import cdiv
 from framework.config.schema import Eviction, QueueOrder, Routing, WritePolicy
 from framework.control import ExpertCounts
 from framework.planner.storage import Storage
+from framework.spec.tensors import TableShard
 from framework.spec.wrappers import DECODER
 
 UNQUANTIZED = "none"
@@ -68,6 +69,9 @@ class Quantization(Struct, frozen=True, kw_only=True):
 
     def format_of(self, projection: Projection) -> Backend:
         return self.format_named(projection.name) if projection.quantizable else PLAIN
+
+    def rounds(self, shard: TableShard) -> bool:
+        return self.format_named(shard.table).name != UNQUANTIZED
 
     def format_named(self, module: str) -> Backend:
         for pattern, format in self.modules:

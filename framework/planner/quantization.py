@@ -15,6 +15,7 @@ from framework.planner.source import Source
 from framework.planner.stored.description import Stored
 from framework.planner.stored.patterns import by_components
 from framework.planner.weights import Layout, distinct_weights
+from framework.spec.tensors import TableShard
 
 
 class _Formats:
@@ -112,6 +113,9 @@ def _module_formats(config: Config, source: Source) -> dict[str, list[str]]:
             raise ConfigError(f"quant.modules.{name} is not a format; use {', '.join(known)}")
         weights = source.architecture.weights()
         modules = [w.name for w in weights if isinstance(w, Projection) and w.quantizable]
+        modules += [
+            w.table for w, _ in distinct_weights(source.architecture) if isinstance(w, TableShard)
+        ]
         for pattern in patterns:
             if not any(map(re.compile(by_components([pattern])).fullmatch, modules)):
                 raise ConfigError(

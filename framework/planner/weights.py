@@ -8,7 +8,7 @@ from framework.architecture import Architecture, Moe, Norm, Projection, Shard, V
 from framework.errors import ConfigError
 from framework.planner.formats import Format, Unquantized
 from framework.planner.plan import PLAIN, UNQUANTIZED, ParallelPlan, Quantization
-from framework.spec.tensors import DTYPE_BYTES, Weight
+from framework.spec.tensors import DTYPE_BYTES, TableShard, Weight
 
 ONE_RANK = ParallelPlan()
 
@@ -45,11 +45,13 @@ class Layout:
             return math.prod(weight.dims) * (DTYPE_BYTES["float32"] if weight.wide else value_bytes)
         if isinstance(weight, Vector):
             held = sum(map(len, weight.pieces(Shard(0, tp))))
-            return held * (weight.taps or 1) * DTYPE_BYTES["float32"]
+            return held * (weight.taps or 1) * (8 if weight.wide else DTYPE_BYTES["float32"])
         if isinstance(weight, Norm):
             return weight.size * value_bytes
         shard = Shard(0, tp)  # no rank holds more than the first
         rows, columns = len(weight.rows(shard)), len(weight.columns(shard))
+        if isinstance(weight, TableShard) and self.quantization.rounds(weight):
+            return rows * (columns + DTYPE_BYTES["float32"])
         bias = rows * value_bytes if weight.bias else 0
         return self.format_of(weight).part_bytes(rows, columns, weight.inputs, value_bytes) + bias
 

@@ -81,6 +81,16 @@ class Projection:
 
 
 @dataclass(frozen=True, slots=True)
+class TableShard(Projection):
+    """Some of a large table's rows, which are looked up. A quantised model holds them in FP8 with a
+    scale for each row, whatever its format. As stored, one scale may serve all shards."""
+
+    @property
+    def table(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
     """An RMS norm that scales by `offset + <name>.weight`. Whole on every rank."""
 
@@ -100,7 +110,7 @@ class Vector:
     sections: tuple[int, ...] = ()  # each is split over the ranks; none: whole on every rank
     taps: int | None = None  # of a depthwise convolution's weight
     dims: tuple[int, ...] | None = None  # of a table, which is kept whole and in the model's dtype
-    wide: bool = False  # that table takes four bytes a value instead
+    wide: bool = False  # that table takes four bytes a value instead; `integers` without one, eight
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -46,6 +46,7 @@ AGREEMENT = 0.6  # the least share of equal choices; near ties may fall either w
 GEMMS = ("linear", "gated_linear", "linear_partials")
 ROW_KERNELS = {
     "activation": ("gate_heads",),
+    "block_sparse": ("attend_groups",),
     "clamped_silu": ("gated",),
     "compressed_attention": (
         "rotate_heads",
@@ -59,11 +60,12 @@ ROW_KERNELS = {
     "gemm": GEMMS,
     "indexer": ("norm_rope_and_store", "slots_of"),
     "kda": ("sigmoid_gated_norm",),
+    "ngram_table": ("look_up", "gate"),
     "norm": ("add_norm", "mean_squares", "norm_sections"),
     "recurrent": ("gated_norm",),
     "rope": ("rope_and_store", "latent_rope_and_store"),
     "static_int8": ("quantize",),
-    "streams": ("read", "write"),
+    "streams": ("read", "write", "norm_streams", "activate", "mix"),
     "weight_only": GEMMS,
 }
 WRITE_IN_PLACE = (
@@ -155,8 +157,10 @@ def _with_states(reference: Callable[..., Any]) -> Judge:
     return judge
 
 
-def _by_entries(kernel: Any, args: tuple[Any, ...], _: dict[str, Any]) -> tuple[Any, float]:
-    found, expected = written_entries(kernel, args)
+def _by_entries(
+    reference: Any, kernel: Any, args: tuple[Any, ...], _: dict[str, Any]
+) -> tuple[Any, float]:
+    found, expected = written_entries(kernel, reference, args)
     return kernel(*args), row_error(found, expected) if len(found) else 0.0
 
 
@@ -191,7 +195,8 @@ class KernelChecker(ExitStack):
         if operation == "indexer":
             self._watch(module, "choose", judge_choice, CHOICE_TOLERANCE)
         if operation == "compressed_attention":
-            self._watch(module, "compress", _by_entries)
+            for name in ("compress", "average"):
+                self._watch(module, name, partial(_by_entries, getattr(reference, name)))
         if operation == "kda":
             self._watch(module, "scan", _with_states(reference.scan))
         if operation == "recurrent":

@@ -40,6 +40,8 @@ MODELS = {
     "kda": "model=glm5_3_flash model.config_overrides={num_hidden_layers:4,n_routed_experts:16}",
     "gated_dsa": "model=hy4_preview model.config_overrides={num_hidden_layers:2,"
     "n_routed_experts:16,num_attention_heads:8}",
+    "qsa": "model=qwen3_8_flash_next model.config_overrides={num_hidden_layers:2,"
+    "full_attention_interval:2,ple_layer_ids:[1],num_experts:16,ngram_vocab_size_base:1000}",
     "moe": "model=qwen3_30b_a3b model.config_overrides.num_hidden_layers=1",
     "delta": "model=qwen3_5_35b_a3b model.config_overrides={num_hidden_layers:2,"
     "full_attention_interval:2}",
@@ -167,6 +169,19 @@ def test_glm5_next_fits_its_gpu(sm, overrides):
     assert refusal is None
     assert {"_scan_channels", "_sigmoid_gated_norm", "_attend_compressed"} <= set(names)
     assert {"_compress", "_shortlist", "_sort_pairs", "_clamped_silu"} <= set(names)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@pytest.mark.parametrize(
+    ("sm", "overrides"), [*((sm, "quant=w8a8_int8") for sm in GPUS), (90, "dtype=float32")]
+)
+def test_qwen4_exp_fits_its_gpu(sm, overrides):
+    arguments = f"{MODELS['qsa']} {FEW_SHAPES} {overrides}".split()
+    names, refusal, _ = in_compiling_process(start_up, sm, *arguments)
+    assert refusal is None
+    assert {"_look_up_ngrams", "_gate_ngrams", "_average", "_attend_blocks"} <= set(names)
+    assert {"_norm_streams", "_activate_low_rank", "_mix_streams", "_write_streams"} <= set(names)
 
 
 def checked_kernels(*overrides):

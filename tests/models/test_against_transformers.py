@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.features.drafts import HIDDEN, Eagle3
 from tests.parallel.threads import on_every_rank
-from tests.support.checkpoints import FAMILIES, LLAMA3_ROPE, wrapper, write_checkpoint
+from tests.support.checkpoints import FAMILIES, LLAMA3_ROPE, YARN, wrapper, write_checkpoint
 from tests.support.engine import (
     LocalEngine,
     assert_same_as,
@@ -132,6 +132,12 @@ def test_a_long_step_runs_its_last_block_only_where_it_is_read(checkpoints, fami
         ("mixtral", {"stacked": True}),
         ("deepseek_v4", {"stacked": True, "hc_mult": 3, "o_groups": 1}),
         ("hy_v4", {"stacked": True, "hc_mult": 3, "index_head_dim": 16}),
+        (
+            "qwen4_exp",
+            {"ple_layer_ids": [1, 3], "ngram_size": 4, "ple_conv_kernel_size": 3, "hc_count": 3}
+            | {"heads_per_ngram": 2, "output_gate_type": None, "indexer_compress_ratio": 2}
+            | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "wrapper": None},
+        ),
         ("deepseek_v2", {"topk_method": "greedy"}),
         ("deepseek_v3", {"rope_interleave": False, "stacked": True}),
         ("qwen2_moe", {"shared_expert_intermediate_size": 192}),

@@ -212,10 +212,10 @@ def test_a_published_model_has_the_planned_bytes_and_the_publishers_tensors(pres
     assert any("compiled but has not run" in note for note in plan.notes)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4"])
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4", "qwen4_exp"])
 def test_entries_come_back_from_the_host(checkpoints, family):
     path = checkpoints(family)
-    tiered = ("cache=hierarchical", "cache.host_gb=0.05", "cache.pool_tokens=256")
+    tiered = ("cache=hierarchical", "cache.host_gb=0.05", "cache.pool_tokens=288")
     engine = start(path, *tiered, "model.max_len=160", "scheduler.max_batch_tokens=64")
     stems = random_prompts(*[112] * 6)
     for tail in random_prompts(1, 21, seed=1):
@@ -227,11 +227,11 @@ def test_entries_come_back_from_the_host(checkpoints, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4"])
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4", "qwen4_exp"])
 def test_weight_updates_and_sleep(checkpoints, family, tmp_path):
     with edited(old := checkpoints(family), new := tmp_path / "new") as tensors:
         for name, tensor in tensors.items():
-            tensors[name] = tensor.flip(0)
+            tensors[name] = tensor if "ngram_heads" in name else tensor.flip(0)
     with LLM(f"model.path={old}", "device=cpu") as llm:
         llm.update_weights(reference_model(new).state_dict() if family == "deepseek_v4" else new)
         assert_serves(llm, new, "1")
@@ -260,7 +260,7 @@ def test_random_weights_reach_every_expert(path):
 def test_embeddings_without_token_ids_are_refused(path):
     with Server(f"model.path={path}", "device=cpu", "model.max_len=64") as server:
         reply = server.ready().post("/generate", {"input_embeds": [[0.5] * 128]})
-    assert reply.status == 400 and b"routes by token id" in reply.body
+    assert reply.status == 400 and b"layers read token ids" in reply.body
 
 
 def test_the_layers_that_route_by_token_id_stay_in_the_first_stage():
@@ -279,7 +279,7 @@ def test_the_layers_that_route_by_token_id_stay_in_the_first_stage():
         ("speculative=mtp", "4 residual streams; use speculative=ngram"),
         ("speculative=eagle3 speculative.path=draft", "4 residual streams"),
         ("cache.page_size=2", "less than an entry"),
-        ("pp=42", "route by token id count as one; pp can be 1 to 41"),
+        ("pp=42", "reads token ids count as one; pp can be 1 to 41"),
         ("tp=16", "does not divide the 8 heads of .*wo_b"),
         ("model.config_overrides.swiglu_limit=7", "swiglu_limit=7; it must be 10.0"),
         ("model.config_overrides.scoring_func=sigmoid", "scoring_func='sigmoid'"),

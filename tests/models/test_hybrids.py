@@ -57,7 +57,7 @@ def test_a_state_that_is_not_restored_fails_these_tests(checkpoints, family, mon
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("drafts", [(), DRAFTS], ids=["plain", "drafts"])
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "qwen4_exp"])
 def test_a_conversation_goes_on_from_the_end_of_each_reply(checkpoints, family, drafts, device):
     engine = start(checkpoints(family), f"device={device}", *drafts)
     reference, history = reference_model(checkpoints(family)), []

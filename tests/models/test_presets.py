@@ -24,6 +24,7 @@ DECODERS = {
     "llama4": {"model_type": "llama4_text"},
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
+    "qwen4_exp": {key: FAMILIES["qwen4_exp"][key] for key in ("model_type", "wrapper")},
     "mistral3": {"model_type": "ministral3"} | wrapper("mistral3", tie_word_embeddings=False),
     "kimi_k25": {"model_type": "deepseek_v3", "wrapper": FAMILIES["kimi_k25"]["wrapper"]},
     "minimax_m3_vl": {key: FAMILIES["minimax_m3_vl"][key] for key in ("model_type", "wrapper")},
@@ -39,6 +40,9 @@ SMALL = {
     "num_global_key_value_heads": 1,
     "num_hidden_layers": 6,
     "index_topk": 12,
+    "indexer_budget": 12,
+    "indexer_n_heads": 20,
+    "ngram_vocab_size_base": 50,
 }
 TOKENS = {key: BASE[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
 QUICK = [
@@ -46,6 +50,7 @@ QUICK = [
     *("minimax_m2_7", "mimo_v2_flash", "muse_glimmer_30b", "glm5_2", "minimax_m3"),
     "glm5_3_flash",
     "hy4_preview",
+    "qwen3_8_flash_next",
 ]
 
 

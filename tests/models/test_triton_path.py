@@ -10,6 +10,7 @@ from framework.planner.plan import Backend
 from framework.protocol import LogprobsRequest, Sampling, Submit
 from framework.scheduler.step import Admission, Step
 from framework.weights.loader import load, open_source
+from tests.quant.support import expected_logprobs, logprobs, start
 from tests.support.checkpoints import FAMILIES, HYBRIDS
 from tests.support.engine import (
     LocalEngine,
@@ -142,6 +143,17 @@ def test_eight_bits_lose_no_more_than_on_the_cpu(checkpoints, family, quant):
         distances(prompts, e.complete(prompts, 30, top=20), reference_model(path)) for e in engines
     )
     assert_errs_no_more(gpu, cpu, 1.4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["hy_v4", "qwen4_exp"])
+def test_streams_in_fp8_lose_no_more_than_on_the_cpu(checkpoints, family):
+    """Rounding flips some of the indexers' choices, so only the medians are compared."""
+    path, formats = checkpoints(family), ("quant=fp8", "dtype=bfloat16")
+    expected = expected_logprobs(reference_model(path))
+    engines = on_gpu(path, *formats, *FEW_SHAPES), start(path, *formats)
+    gpu, cpu = ((logprobs(engine) - expected).abs().median() for engine in engines)
+    assert gpu < 2 * cpu
 
 
 @pytest.mark.gpu

@@ -191,6 +191,16 @@ FAMILIES = HYBRIDS | {
     | {"indexer_types": ["full", "shared", "full"], "v_head_dim": 64, "n_group": 1, "topk_group": 1}
     | {"n_routed_experts": 6, "hc_magnitude": 1.5, "hc_eps": 0.01, "rms_norm_eps": 0.01}
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "qwen4_exp": DELTA_NET
+    | SHARED_EXPERT
+    | {"model_type": "qwen4_exp_text", "output_gate_type": "sigmoid", "hc_lowrank": 24}
+    | {"indexer_n_heads": 20, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    | {"indexer_budget": 12, "indexer_compress_ratio": 4}
+    | {"ple_layer_ids": [1], "ple_embed_dim": 120, "heads_per_ngram": 3}
+    | {"ngram_vocab_size_base": 100, "split_ngram_parts": 4}
+    | {"make_ngram_vocab_size_divisible_by": 4}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+    | wrapper("qwen4_exp", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
     "mistral": {"sliding_window": 24},
     "mixtral": {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 256},
@@ -316,7 +326,9 @@ def random_model(family, **changes):
 def randomize(model, family):
     generator = torch.Generator().manual_seed(sum(family.encode()))
     # To its norms' weights.
-    adds_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "minimax_m3"))
+    adds_one = family.startswith(
+        ("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4", "minimax_m3")
+    )
     tied = getattr(model.config, "tie_word_embeddings", False)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
@@ -324,6 +336,8 @@ def randomize(model, family):
             tensor.copy_(0.7 * noise - 2)
         elif name.endswith("tid2eid"):  # some rows name an expert twice
             tensor.random_(model.config.n_routed_experts, generator=generator)
+        elif not tensor.is_floating_point():  # the parameters of a hash
+            continue
         elif name.endswith(("position_bias", "_ape")):
             tensor.copy_(noise)
         elif family.startswith(CLAMPED) and re.search(r"mlp\..*_proj", name):

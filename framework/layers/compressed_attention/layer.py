@@ -21,7 +21,14 @@ from partita_kernels.operands import Activations
 
 
 def choose_entries(
-    kernels: ModuleType, queries: Tensor, weights: Tensor, angles: Tensor, keys: Lines, top_k: int
+    kernels: ModuleType,
+    queries: Tensor,
+    weights: Tensor,
+    angles: Tensor,
+    keys: Lines,
+    top_k: int,
+    *,
+    interleaved: bool = True,
 ) -> Tensor:
     """To the `kernels` of DSA's indexer, entries are the tokens of a shorter sequence.
 
@@ -30,7 +37,7 @@ def choose_entries(
     lasts = ((keys.lookup.positions + 1) // keys.ratio - 1).clamp_min_(0)
     lookup = keys.lookup._replace(positions=lasts, page_size=keys.cache.shape[2])
     chosen: Tensor = kernels.choose(
-        queries, weights, angles, keys.cache, lookup, top_k=top_k, interleaved=True
+        queries, weights, angles, keys.cache, lookup, top_k=top_k, interleaved=interleaved
     )
     return chosen
 

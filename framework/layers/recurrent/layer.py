@@ -99,6 +99,16 @@ class GatedDeltaLayer(RecurrentLayer):
         return Tokens(queries, keys, values, steps, betas)
 
 
+class SigmoidGatedDeltaLayer(GatedDeltaLayer):
+    def __init__(self, spec: GatedDelta, context: Context) -> None:
+        super().__init__(spec, context)
+        self._kda = context.ops.module("kda")
+
+    def _normed(self, x: Tensor, gate: Tensor) -> Activations:
+        norm = (self._norm.values, self._spec.norm_eps)
+        return Activations(self._kda.sigmoid_gated_norm(x, gate.contiguous(), *norm))
+
+
 class Mamba2Layer(RecurrentLayer):
     gate_first = True
 

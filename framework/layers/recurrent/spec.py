@@ -115,6 +115,13 @@ class GatedDelta(Recurrence):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SigmoidGatedDelta(GatedDelta):
+    """A sigmoid gates its output, in the place of the SiLU."""
+
+    layer: ClassVar[str] = "framework.layers.recurrent.layer.SigmoidGatedDeltaLayer"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mamba2(Recurrence):
     """Its groups are the key heads, and its B, C and x the keys, queries and values."""
 

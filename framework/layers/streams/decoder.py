@@ -8,6 +8,7 @@ from framework.architecture import Architecture
 from framework.layers.context import Batch, Context
 from framework.layers.decoder import Decoder, build_layer, wanted_by
 from framework.layers.streams.layer import ConnectionLayer
+from partita_kernels.operands import Activations
 
 
 class StreamDecoder(Decoder):
@@ -16,7 +17,7 @@ class StreamDecoder(Decoder):
         specs = [block.connection for block in architecture.blocks]
         specs += [architecture.final_connection] * architecture.has_head
         self._connections: list[ConnectionLayer] = [build_layer(s, context) for s in specs if s]
-        self._norms = [self._first_norm, *(b.norm for b in self._boundaries if b.norm)]
+        self._norms = [self._first_norm, *(boundary.norm for boundary in self._boundaries)]
         self.parts = [*self.parts, *self._connections]
 
     def forward(
@@ -29,12 +30,21 @@ class StreamDecoder(Decoder):
         for index in only or range(len(self.branches)):
             branch, connection = self.branches[index], self._connections[index]
             x, *kept = connection.read(streams)
-            partials = branch(self._norms[index](x[:, None], **wanted_by(branch)), batch)
+            partials = branch(self._input(index, x), batch)
             streams = connection.write(streams, self._boundaries[index].reduced(partials), *kept)
-        if architecture.has_head:
-            self._norms[-1](self._connections[-1].read(streams)[0][:, None], out=out)
+        x = self._connections[-1].read(streams)[0] if architecture.has_head else streams.flatten(1)
+        if norm := self._norms[-1]:
+            norm(x[:, None], out=out)
         else:
-            out.copy_(streams.flatten(1))
+            out.copy_(x)
+
+    def _input(self, index: int, x: Tensor) -> Activations:
+        """A block has no norm where its connection does that work."""
+        branch = self.branches[index]
+        if norm := self._norms[index]:
+            return norm(x[:, None], **wanted_by(branch))
+        quantized: Activations = self.context.ops.activation_quant.quantize(x, branch.encoding)
+        return quantized._replace(plain=x)
 
     @property
     def ends_by_rows(self) -> bool:

@@ -3,7 +3,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from framework.spec.tensors import Vector, Weight
+from framework.spec.tensors import Norm, Projection, Vector, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,50 @@ class MeanOfStreams(Connection):
     """It only reads, and so comes last."""
 
     layer: ClassVar[str] = "framework.layers.streams.layer.MeanLayer"
+
+    def weights(self) -> Iterable[Weight]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedConnection(Connection):
+    """Each stream has a norm, and a low-rank gate on every channel. The block needs no norm."""
+
+    layer: ClassVar[str] = "framework.layers.streams.layer.GatedConnectionLayer"
+
+    name: str
+    hidden: int
+    rank: int
+    norm_eps: float
+    writes: bool  # False: it only reads, and so comes last
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(f"{self.name}.hc_norm", self.streams * self.hidden, self.norm_eps, offset=1.0)
+
+    @property
+    def down(self) -> list[Projection]:
+        """To the low rank, and to the gates for writing."""
+        outputs = {"input_mix_weight_down": self.rank, "block_inject_weight": self.streams}
+        return [
+            Projection(f"{self.name}.{name}", size, self.norm.size, quantizable=False)
+            for name, size in outputs.items()
+        ][: 1 + self.writes]
+
+    @property
+    def up(self) -> Projection:
+        name = f"{self.name}.input_mix_weight_up"
+        return Projection(name, self.norm.size, self.rank, quantizable=False)
+
+    def weights(self) -> Iterable[Weight]:
+        return (self.norm, *self.down, self.up)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllStreams(Connection):
+    """The block reads the streams side by side, and its output adds to them in that form."""
+
+    layer: ClassVar[str] = "framework.layers.streams.layer.AllStreamsLayer"
 
     def weights(self) -> Iterable[Weight]:
         return ()

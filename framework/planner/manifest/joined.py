@@ -16,6 +16,7 @@ from framework.planner.manifest.entries import (
     grid,
 )
 from framework.planner.storage import FP8_BLOCK, MX_BLOCK
+from framework.spec.tensors import TableShard
 
 
 class JoinedEntries(Entries[T]):
@@ -88,6 +89,15 @@ class JoinedEntries(Entries[T]):
             groups = (moe.experts, rows, cdiv(columns, MX_BLOCK))
             return stacks | {"weight_scale": self._expect(f"{name}_scale", groups, EXPONENT_TYPES)}
         return stacks | {"weight_scale": self._expect(f"{name}_scale", (moe.experts, rows, 1))}
+
+    def _share_scales(self, shards: list[TableShard]) -> None:
+        """Give each shard of a table the scale that is stored once for all of them."""
+        present = [shard for shard in shards if self.has(f"{shard.name}.weight")]
+        names = {f"{shard.table}.weight_scale" for shard in present} & self._entries.keys()
+        shared = {name: self._entries.pop(name) for name in names}
+        for shard in present:
+            if entry := shared.get(f"{shard.table}.weight_scale"):
+                self._entries[f"{shard.name}.weight_scale"] = entry
 
     def _part_joint_blocks(self, attention: Attention) -> None:
         """Where each head's key and value share blocks, the keys have more scales than usual."""

@@ -17,7 +17,7 @@ from framework.planner.manifest.joined import JoinedEntries
 from framework.planner.manifest.matrices import MatrixEntries
 from framework.planner.storage import Storage
 from framework.planner.weights import distinct_weights
-from framework.spec.tensors import tensor_names
+from framework.spec.tensors import TableShard, tensor_names
 from framework.spec.wrappers import foreign_prefixes, usual_name
 
 HARMLESS = (
@@ -38,9 +38,10 @@ class Manifest(JoinedEntries[T], MatrixEntries[T]):
         partial: bool = False,
     ) -> None:
         super().__init__(storage, partial)
-        prefixes = []
+        prefixes, weights = [], []
         if isinstance(architecture, Architecture):
-            prefixes = foreign_prefixes(weight.name for weight, _ in distinct_weights(architecture))
+            weights = [weight for weight, _ in distinct_weights(architecture)]
+            prefixes = foreign_prefixes(weight.name for weight in weights)
         unused = re.compile("|".join(architecture.unused))
         for stored_name, tensor, origin in tensors:
             name = stored_name
@@ -49,6 +50,7 @@ class Manifest(JoinedEntries[T], MatrixEntries[T]):
             if not unused.fullmatch(name):
                 name = usual_name(name, prefixes)
             self._entries[name] = Entry(tensor, f"{stored_name} in {origin}")
+        self._share_scales([weight for weight in weights if isinstance(weight, TableShard)])
         for moe in architecture.moe_layers:
             self._unstack(moe)
         for attention in architecture.attentions if isinstance(architecture, Architecture) else ():

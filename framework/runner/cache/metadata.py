@@ -26,6 +26,7 @@ from partita_kernels.attention.interface import (
 )
 from partita_kernels.embedding.reference import Located, RopeShifts
 from partita_kernels.indexer.reference import Lookup
+from partita_kernels.ngram_table.reference import History
 from partita_kernels.recurrent.interface import chunk_tokens
 
 BackendFactory = Callable[[AttentionShape], AttentionBackend]
@@ -157,6 +158,9 @@ class StepCaches:
         if name and rope:
             return self._locate(self._pool.table_keys[name], rope).ids
         return self._tables.tokens[self._rows, self._positions]
+
+    def token_history(self) -> History:
+        return History(self._tables.tokens, self._rows, self._positions)
 
     def query_gains(self, scale: QueryScale) -> Tensor:
         if scale not in self._query_gains:

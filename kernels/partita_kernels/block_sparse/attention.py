@@ -13,6 +13,7 @@ from partita_kernels.operands import cdiv
 
 # So few tokens cannot fill the GPU, and their blocks are divided. The layer's spec repeats these.
 SPLIT_TOKENS, PARTS = 64, 8
+POOLED_TILE_BYTES = 16384  # of keys; with their values and three stages, that fits every GPU
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class _Shape:
     keys: int  # read at once
     parts: int
     split: bool
+    pooled: bool  # as in `attend_groups`: a tile then gathers several blocks
 
 
 # Causal attention of one token's group of heads, over one part of its chosen blocks.
 #
 #   queries [T, heads, dim], keys and values [pages, kv_heads, page, dim]  contiguous
 #   chosen  [T, kv_heads, top_k]  of which the first min(top_k, own block + 1) count
+#           or if pooled [T, top_k], of which the first min(top_k, complete blocks) do
 #   out     [T, heads, parts, dim]; log_sums [T, heads, parts], or None without a split
 #
 # Grid: (T, kv_heads, parts). A part with no blocks gives zeros, and a log sum of -inf.
@@ -61,17 +64,32 @@ def _attend_blocks(
     query = tl.load(queries + heads[:, None] * S.dim + channels, asked, 0.0)
     position = tl.load(positions + token)
     pages = page_table + tl.load(rows + token).to(tl.int64) * row_pages
-    chosen += (token * S.kv_heads + kv_head) * S.top_k
     TILES: tl.constexpr = (S.block + S.keys - 1) // S.keys
     SHARE: tl.constexpr = (S.top_k + S.parts - 1) // S.parts
-    stop = tl.minimum((part + 1) * SHARE, tl.minimum(position // S.block + 1, S.top_k))
+    if S.pooled:  # the chosen blocks' keys, and then the unfinished one's
+        chosen += token * S.top_k
+        complete = (position + 1) // S.block
+        listed = tl.minimum(complete, S.top_k) * S.block
+        count = listed + (position + 1) % S.block
+        share = tl.cdiv(count, S.keys * S.parts)
+        first, stop = part * share, tl.minimum((part + 1) * share, tl.cdiv(count, S.keys))
+    else:
+        chosen += (token * S.kv_heads + kv_head) * S.top_k
+        blocks = tl.minimum((part + 1) * SHARE, tl.minimum(position // S.block + 1, S.top_k))
+        first, stop = part * SHARE * TILES, blocks * TILES
     row_max = tl.full((S.rows,), float("-inf"), tl.float32)
     row_sum, mixed = tl.zeros((S.rows,), tl.float32), tl.zeros((S.rows, S.width), tl.float32)
     # A block's first key is always visible, so the row maximum is finite from the first tile on.
-    for tile in range(part * SHARE * TILES, stop * TILES):
-        offsets = tile % TILES * S.keys + tl.arange(0, S.keys)
-        places = tl.load(chosen + tile // TILES) * S.block + offsets
-        live = (offsets < S.block) & (places <= position)
+    for tile in range(first, stop):
+        if S.pooled:
+            entries = tile * S.keys + tl.arange(0, S.keys)
+            groups = tl.load(chosen + entries // S.block, entries < listed, 0)
+            places = tl.where(entries < listed, groups, complete) * S.block + entries % S.block
+            live = entries < count
+        else:
+            offsets = tile % TILES * S.keys + tl.arange(0, S.keys)
+            places = tl.load(chosen + tile // TILES) * S.block + offsets
+            live = (offsets < S.block) & (places <= position)
         page = tl.load(pages + places // S.page, live, 0).to(tl.int64)
         lines = ((page * S.kv_heads + kv_head) * S.page + places % S.page)[:, None]
         held = within(live[:, None], channels, S.dim)
@@ -116,10 +134,41 @@ def attend(
     block: int,
     scale: float,
 ) -> Tensor:
-    (tokens, heads, dim), (_, kv_heads, top_k) = queries.shape, chosen.shape
+    return _attend(queries, (keys, values), chosen, lookup, block, scale, pooled=False)
+
+
+def attend_groups(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    chosen: Tensor,
+    lookup: Lookup,
+    *,
+    group: int,
+    scale: float,
+) -> Tensor:
+    return _attend(queries, (keys, values), chosen, lookup, group, scale, pooled=True)
+
+
+def _attend(
+    queries: Tensor,
+    caches: tuple[Tensor, Tensor],
+    chosen: Tensor,
+    lookup: Lookup,
+    block: int,
+    scale: float,
+    *,
+    pooled: bool,
+) -> Tensor:
+    (tokens, heads, dim), (keys, values) = queries.shape, caches
+    kv_heads, top_k = keys.shape[1], chosen.shape[-1]
+    assert chosen.shape[1:-1] == (() if pooled else (kv_heads,))
     assert all(tensor.is_contiguous() for tensor in (queries, keys, values, chosen))
     assert keys.shape[1:] == values.shape[1:] == (kv_heads, lookup.page_size, dim)
     split = tokens <= SPLIT_TOKENS and not invariant()
+    tile = min(padded_width(block), cdiv(128, queries.itemsize))
+    if pooled:
+        tile = min(64, max(16, POOLED_TILE_BYTES // (padded_width(dim) * queries.itemsize)))
     shape = _Shape(
         kv_heads=kv_heads,
         group=heads // kv_heads,
@@ -129,9 +178,10 @@ def attend(
         page=lookup.page_size,
         block=block,
         top_k=top_k,
-        keys=min(padded_width(block), cdiv(128, queries.itemsize)),
+        keys=tile,
         parts=min(PARTS, triton.next_power_of_2(top_k)) if split else 1,
         split=split,
+        pooled=pooled,
     )
     out = queries.new_empty(tokens, heads * dim)
     partials, log_sums = out, None

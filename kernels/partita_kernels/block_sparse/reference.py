@@ -83,3 +83,21 @@ def attend(
         mixed = torch.einsum("tkgl,kld->tkgd", scores.softmax(3), own_values)
         out[tile] = mixed.flatten(1).to(out.dtype)
     return out
+
+
+def attend_groups(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    chosen: Tensor,
+    lookup: Lookup,
+    *,
+    group: int,
+    scale: float,
+) -> Tensor:
+    """As `attend`, over the unfinished group and the complete ones in `chosen` [tokens, top_k],
+    which all heads share. A token with fewer complete groups lists them first, and then repeats."""
+    lengths = lookup.positions[:, None] + 1
+    unfinished = (lengths // group).masked_fill_(lengths % group == 0, NO_BLOCK)
+    blocks = torch.cat((chosen, unfinished), dim=1)[:, None].expand(-1, keys.shape[1], -1)
+    return attend(queries, keys, values, blocks, lookup, block=group, scale=scale)

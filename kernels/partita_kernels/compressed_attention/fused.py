@@ -23,6 +23,7 @@ from partita_kernels.operands import cdiv
 __all__ = [
     "attend",
     "attend_groups",
+    "average",
     "compress",
     "copy_and_store",
     "norm_rope_and_store",
@@ -150,6 +151,53 @@ def _compress(
     tl.store(entries + line * G.dim + channels, entry, inside)
 
 
+# As `reference.average`. Grid: (T,), of which only the tokens that complete a group do anything.
+@triton.jit(do_not_specialize=["input_stride", "entry_stride"])
+def _average(
+    rows: tl.tensor,
+    positions: tl.tensor,
+    inputs: tl.tensor,
+    input_table: tl.tensor,
+    input_stride: tl.tensor,
+    entries: tl.tensor,
+    entry_table: tl.tensor,
+    entry_stride: tl.tensor,
+    norm: tl.tensor,
+    frequencies: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    G: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    first = tl.load(positions + tl.program_id(0)) + 1 - G.ratio
+    if first % G.ratio != 0:
+        return
+    row, channels = tl.load(rows + tl.program_id(0)).to(tl.int64), tl.arange(0, G.width)[None, :]
+    places = first + tl.arange(0, G.ratio)[:, None]
+    inputs += line_numbers(input_table + row * input_stride, places, places >= 0, 1, G.page) * G.dim
+    turned, inside = channels < 2 * G.pairs, channels < G.dim
+    partners = tl.where(turned, (channels + G.pairs) % (2 * G.pairs), channels)
+    own = _normed_mean(inputs, norm, channels, eps, G)
+    other = _normed_mean(inputs, norm, partners, eps, G)
+    angles = first.to(tl.float32) * tl.load(frequencies + channels % G.pairs)
+    sin = tl.where(channels < G.pairs, -tl.sin(angles), tl.sin(angles))
+    entry = tl.where(turned, (own * tl.cos(angles) + other * sin) * gain, own)
+    pages = entry_table + row * entry_stride
+    line = line_numbers(pages, first // G.ratio, first >= 0, G.ratio, G.page)
+    tl.store(entries + line * G.dim + channels, entry, inside)
+
+
+@triton.jit
+def _normed_mean(
+    lines: tl.tensor, norm: tl.tensor, channels: tl.tensor, eps: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    """`channels` are all of a line's, in any order."""
+    values = tl.load(lines + channels, channels < G.dim, 0.0).to(tl.float32)
+    gains = 1 + tl.load(norm + channels, channels < G.dim, 0.0).to(tl.float32)
+    return unit(tl.sum(values, 0, keep_dims=True) / G.ratio, eps, G) * gains
+
+
 def _rows_of_tile(rows: int, width: int) -> int:
     return min(triton.next_power_of_2(rows), max(1, TILE_VALUES // width))
 
@@ -199,3 +247,16 @@ def compress(
     variant = _Groups(dim, width, len(frequencies), ratio, series, block, lookup.page_size)
     tensors = (lookup.rows, lookup.positions, *table_of(inputs), *table_of(entries))
     launch(_compress, (len(lookup.rows),), *tensors, bias, norm, frequencies, float(eps), variant)
+
+
+def average(
+    inputs: Lines, entries: Lines, norm: Tensor, frequencies: Tensor, gain: float, eps: float
+) -> None:
+    dim, ratio, lookup = entries.cache.shape[3], entries.ratio, inputs.lookup
+    assert inputs.cache.shape[3] == dim and ratio.bit_count() == 1
+    variant = _Groups(dim, padded_width(dim), len(frequencies), ratio, 1, ratio, lookup.page_size)
+    tensors = (lookup.rows, lookup.positions, *table_of(inputs), *table_of(entries))
+    numbers = (float(gain), float(eps))
+    launch(
+        _average, (len(lookup.rows),), *tensors, norm, frequencies, *numbers, variant, num_warps=1
+    )

@@ -66,6 +66,29 @@ def copy_and_store(x: Tensor, slots: Tensor, cache: Tensor) -> tuple[()]:
     return ()
 
 
+def _group_ends(lookup: Lookup, ratio: int) -> tuple[Tensor, Tensor]:
+    """The rows and positions of the tokens that complete a group."""
+    ends = (lookup.positions + 1) % ratio == 0
+    return lookup.rows[ends], lookup.positions[ends]
+
+
+def average(
+    inputs: Lines, entries: Lines, norm: Tensor, frequencies: Tensor, gain: float, eps: float
+) -> None:
+    """As `compress`, where an entry is the plain mean of its lines and the norm scales by 1 +
+    `norm`. Here the leading channels are rotated, in halves, and `gain` multiplies them."""
+    ratio = entries.ratio
+    rows, lasts = _group_ends(inputs.lookup, ratio)
+    if not len(rows):
+        return
+    places = lasts[:, None] + torch.arange(1 - ratio, 1, device=rows.device)
+    pooled = _gather(inputs, rows, places, places >= 0).mean(1, keepdim=True)
+    turns = places[:, :1].float() * frequencies
+    angles = torch.stack((turns.cos(), turns.sin()), dim=1) * gain
+    turned = rotate(rms_norm(pooled, 1 + norm.float(), eps), angles, False)
+    store_lines(entries.cache, line_numbers(entries, rows, lasts // ratio), turned)
+
+
 def compress(
     inputs: Lines,
     entries: Lines,
@@ -82,8 +105,7 @@ def compress(
     as an entry, their first halves serve the next group, whose softmax then spans both.
     """
     ratio, dim = entries.ratio, entries.cache.shape[3]
-    ends = (inputs.lookup.positions + 1) % ratio == 0
-    rows, lasts = inputs.lookup.rows[ends], inputs.lookup.positions[ends]
+    rows, lasts = _group_ends(inputs.lookup, ratio)
     if not len(rows):
         return
     series = bias.shape[1] // dim

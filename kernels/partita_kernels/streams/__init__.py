@@ -1,1 +1,1 @@
-"""Several residual streams, which learned gates mix around each block (mHC)."""
+"""Several residual streams, which learned gates mix around each block."""

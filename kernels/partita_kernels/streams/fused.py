@@ -9,7 +9,10 @@ from torch import Tensor
 
 from partita_kernels.launch import await_inputs, launch, padded_width
 from partita_kernels.operands import cdiv
+from partita_kernels.streams.low_rank import activate, mix, norm_streams
 from partita_kernels.streams.reference import Mixing
+
+__all__ = ["activate", "mix", "norm_streams", "read", "write"]
 
 TOKENS, CHANNELS, SPAN = 16, 64, 512  # of `_stream_logits`: a tile, and a program's channels
 COLUMNS = 1024  # of one stream, in a program of the other two

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -49,3 +50,25 @@ def write(streams: Tensor, partials: Tensor, gates: Tensor) -> Tensor:
     if gates.shape[1] == 1:
         return (streams + gates.mT * branch).to(streams.dtype)
     return (gates.mT @ torch.cat((branch, streams.float()), 1)).to(streams.dtype)
+
+
+def norm_streams(streams: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[tokens, n * hidden]: the RMS norm of each stream, times 1 + `weight` [n * hidden]."""
+    wide = streams.float()
+    unit = wide * (wide.square().mean(2, keepdim=True) + eps).rsqrt()
+    return (unit.flatten(1) * (1 + weight.float())).to(streams.dtype)
+
+
+def activate(partials: Tensor, streams: Tensor, rank: int) -> tuple[Tensor, ...]:
+    """Low-rank values [tokens, rank], and any `gates` for `write` from the n outputs after those.
+
+    Their logits are the sum of `partials` [tokens, partials, outputs] over n.
+    """
+    logits = partials.sum(1, dtype=torch.float32) / streams.shape[1]
+    low_rank, gates = F.silu(logits[:, :rank]).to(streams.dtype), logits[:, None, rank:]
+    return (low_rank, 2 * gates.sigmoid()) if gates.numel() else (low_rank,)
+
+
+def mix(streams: Tensor, logits: Tensor) -> Tensor:
+    """[tokens, hidden]: the streams' mean, after the sigmoid of `logits` has gated each value."""
+    return (logits.view_as(streams).float().sigmoid() * streams).mean(1).to(streams.dtype)

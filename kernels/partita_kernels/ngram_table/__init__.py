@@ -1,0 +1,1 @@
+"""Embeddings of hashed n-grams, which gates add to every residual stream."""
