@@ -57,7 +57,7 @@ def look_up(
     within = ids % table.shard_rows - table.own.start
     held = (within >= 0) & (within < len(table.own))
     lines = (ids // table.shard_rows * len(table.own) + within) * held
-    values = table.values[lines].float()
+    values = table.values.index_select(0, lines.flatten()).float().unflatten(0, lines.shape)
     if table.scales is not None:
         values *= table.scales[lines]
     return values.masked_fill_(~held[..., None], 0).flatten(1).to(dtype)
