@@ -94,6 +94,9 @@ class Load:
         commands, self.commands = self.commands, []
         return self.later.pop() if self.steady else commands
 
+    def stop(self) -> None:
+        self.steady, self.commands = False, [Abort(list(range(self.count + 1)))]
+
     def send(self, event: object) -> None:
         pass
 
@@ -224,9 +227,10 @@ def split_step(
     return [*((label, spent[label], limits[label]) for label in spent), rest]
 
 
-def measure(runner, plan, pool_tokens: int, name: str) -> None:
-    scene = (SCENES | LONG_SCENES)[name]
-    load, scheduler = Load(scene), Scheduler(plan.scheduler, plan.cache, pool_tokens)
+def steady_steps(runner, plan, pool_tokens: int, name: str) -> tuple[Load, Callable[[int], float]]:
+    """A scene under way, and a function that runs so many steps and returns the seconds of one."""
+    load = Load((SCENES | LONG_SCENES)[name])
+    scheduler = Scheduler(plan.scheduler, plan.cache, pool_tokens)
     engine = Engine(scheduler, runner, load)
 
     def run(steps: int) -> float:
@@ -235,13 +239,23 @@ def measure(runner, plan, pool_tokens: int, name: str) -> None:
             engine.turn()
         return (time.perf_counter() - started) / steps
 
-    run(1)
-    while scheduler.stats().queued:
+    with ExitStack() as stack:
+        if name in LONG_SCENES:  # such prompts take minutes, so noise stands in for their keys
+            stack.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: None))
+            for plane in itertools.chain.from_iterable(runner.pool.planes.values()):
+                plane.copy_(torch.randn_like(plane, dtype=torch.bfloat16))
         run(1)
+        while scheduler.stats().queued:
+            run(1)
     run(2)
     load.steady = True
-    steps = 4 if name == "prefill" else 20
     run(2)
+    return load, run
+
+
+def measure(runner, plan, pool_tokens: int, name: str) -> None:
+    load, run = steady_steps(runner, plan, pool_tokens, name)
+    scene, steps = load.scene, 4 if name == "prefill" else 20
     seconds = run(steps)
     launches = kernel_times(lambda: run(steps))
     busy = sum(launch.seconds for launch in launches) / steps
@@ -250,7 +264,7 @@ def measure(runner, plan, pool_tokens: int, name: str) -> None:
         StepShape(scene.decodes + sum(scene.prompts), bool(scene.prompts))
     )
     lines = split_step(runner, scene, shape, busy)
-    load.steady, load.commands = False, [Abort(list(range(load.count + 1)))]
+    load.stop()
     run(3)
 
     limit = sum(limit for _, _, limit in lines)

@@ -1,9 +1,19 @@
 """What the kernels in Gluon share. Import it only where `Gpu.gluon` holds."""
 
+import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+_TYPES = {
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.float8_e4m3fn: gl.float8e4nv,
+    torch.int16: gl.int16,
+    torch.int8: gl.int8,
+}
 # These were renamed after Triton 3.6.
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -17,3 +27,9 @@ def barriers(SIZE: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
     for at in gl.static_range(SIZE):
         mbarrier.init(made.index(at), count=COUNT)
     return made
+
+
+def describe(matrix: Tensor, block: list[int]) -> TensorDescriptor:
+    """For the copy engine, which lays a block out as the tensor cores read it."""
+    layout = gl.NVMMASharedLayout.get_default_for(block, _TYPES[matrix.dtype])
+    return TensorDescriptor.from_tensor(matrix, block, layout)

@@ -25,8 +25,16 @@ INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 _RESUME = tl.constexpr(RESUME)
+_WIDEN_EVEN, _WIDEN_ODD = (
+    tl.constexpr(
+        "{ .reg .b32 t; .reg .b16 h<2>; prmt.b32 t, $1, 0, 0x3120; mov.b32 {h0, h1}, t;"
+        f"cvt.rn.f16x2.e4m3x2 $0, h{half}; }}"
+    )
+    for half in range(2)
+)
 
 
+PAIRS = True
 class Keys(NamedTuple):
     """Keys and values as [lines, width] matrices."""
 
@@ -68,6 +76,8 @@ class _Variant:
     tma: bool
     alongside: bool
     loose: bool
+    halved: bool  # multiply in float16, which takes one instruction to make from two FP8 values
+    paired: bool  # and read the values two at a time
     heads: int
     kv_heads: int
     tile_heads: int
@@ -111,6 +121,14 @@ def _load_keys(
             return tl.load(pointers, channels < DIM, 0.0)
         else:
             return tl.load(pointers)
+
+
+@triton.jit
+def _weigh_pairs(weights: tl.tensor, pairs: tl.tensor, totals: tl.tuple) -> tl.tuple:
+    """For the even channels and the odd ones. Only 16-bit words can be transposed as they load."""
+    even = tl.inline_asm_elementwise(_WIDEN_EVEN, "=r,r", [pairs], tl.float16, True, 2)
+    odd = tl.inline_asm_elementwise(_WIDEN_ODD, "=r,r", [pairs], tl.float16, True, 2)
+    return tl.dot(weights, even, totals[0]), tl.dot(weights, odd, totals[1])
 
 
 @triton.jit
@@ -165,17 +183,26 @@ def _attend_range(
         weights = tl.exp2(scores * scale - base[:, None])
         decay = tl.exp2(row_max - base)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
-        total *= decay[:, None]
-        if values is None:
-            v = k
-        else:
-            v = _load_keys(
-                values, line, column, written, V.key_stride, V.value_dim, V.value_block, V
+        weights = weights.to(q.dtype)
+        if V.paired:
+            words = values.to(tl.pointer_type(tl.int16))
+            pairs = _load_keys(
+                words, line, 0, written, V.key_stride // 2, V.value_dim // 2, V.value_block // 2, V
             )
-            v = v.to(q.dtype)
-        if MASKED and V.tma:  # the lines past the end may hold another request's NaN
-            v = tl.where((places < end)[:, None], v, 0.0)
-        total = tl.dot(weights.to(q.dtype), v, total, input_precision="ieee")
+            total = total[0] * decay[:, None], total[1] * decay[:, None]
+            total = _weigh_pairs(weights, pairs, total)
+        else:
+            total *= decay[:, None]
+            if values is None:
+                v = k
+            else:
+                v = _load_keys(
+                    values, line, column, written, V.key_stride, V.value_dim, V.value_block, V
+                )
+                v = v.to(q.dtype)
+            if MASKED and V.tma:  # the lines past the end may hold another request's NaN
+                v = tl.where((places < end)[:, None], v, 0.0)
+            total = tl.dot(weights, v, total, input_precision="ieee")
     return total, row_max, row_sum
 
 
@@ -218,12 +245,14 @@ def _run_item(
     columns = tl.arange(0, V.key_block)[None, :]
     asked = within(live[:, None], columns, V.key_dim)
     q = tl.load(queries + offsets[:, None] + columns, asked, 0.0)
+    if V.halved:
+        q = q.to(tl.float16)
     lines = tokens.to(tl.int64) * V.heads + heads
     q_rope = q  # not read without a rope part, and a tuple cannot hold None
     if V.rope_dim > 0:
         turned = tl.arange(0, V.rope_block)[None, :]
         source = rope_queries + (lines[:, None] * V.rope_dim + turned)
-        q_rope = tl.load(source, within(live[:, None], turned, V.rope_dim), 0.0)
+        q_rope = tl.load(source, within(live[:, None], turned, V.rope_dim), 0.0).to(q.dtype)
 
     channels = tl.arange(0, V.value_block)[None, :]
     total = tl.zeros((V.rows, V.value_block), tl.float32)
@@ -237,6 +266,8 @@ def _run_item(
     if sinks is not None:  # once for a token: in its only item, or in its first part
         counted = live & (part <= 0)
         row_max, row_sum = tl.load(sinks + heads, counted, -INF) * LOG2_E, counted.to(tl.float32)
+    if V.paired:
+        total = (tl.zeros((V.rows, V.value_block // 2), tl.float32),) * 2
     state = (total, row_max, row_sum)
     pages = page_table + row.to(tl.int64) * row_pages
     asking, cached = (q, q_rope, limits, scale), (keys, rope_keys, values, pages, kv_head)
@@ -255,6 +286,8 @@ def _run_item(
         begin = middle
     total, row_max, row_sum = _attend_range(state, asking, cached, begin, end, MASKED=True, V=V)
 
+    if V.paired:
+        total = tl.interleave(total[0], total[1])
     total *= (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
     if part_out is not None and part >= 0:
         slots = (tl.load(first_parts + tokens) + part).to(tl.int64) * V.heads + heads
@@ -358,6 +391,8 @@ def flash(
         and (keys.page_size == 0 or keys.page_size >= tiles.keys)
         and (ends_line or widths == list(dims))
     )
+    halved = keys.main.itemsize == 1 and queries.itemsize == 2
+    in_pairs = keys.values is not None and tiles.rows < 64 and (key_dim | keys.value_dim) % 32 == 0 and PAIRS
     variant = _Variant(
         rows=tiles.rows,
         keys=tiles.keys,
@@ -365,6 +400,8 @@ def flash(
         tma=tma,
         alongside=items.alongside,
         loose=items.loose,
+        halved=halved,
+        paired=halved and in_pairs and not (tma or triton.knobs.runtime.interpret),
         heads=heads,
         kv_heads=keys.heads,
         tile_heads=min(group, tiles.rows),
@@ -388,12 +425,13 @@ def flash(
     programs = (len(items.table) if items.used is None else items.usual) * blocks
     lists = (items.table, items.used, positions, page_table, page_table.stride(0))
     rest = (*lists, softmax.scale * math.log2(math.e), variant)
-    plain = not (softmax.chunked or softmax.soft_cap) and keys.main.itemsize == 2
+    plain = not (softmax.chunked or softmax.soft_cap) and queries.itemsize == 2
     plain = plain and keys.value_dim == key_dim
     if tiles.pipelined and tma and plain and keys.values is not None:
         from partita_kernels.attention import hopper  # only some Tritons can import it
+        from partita_kernels.gluon import describe
 
-        cached = (hopper.describe(part, [tiles.keys, key_dim]) for part in (keys.main, keys.values))
+        cached = (describe(part, [tiles.keys, key_dim]) for part in (keys.main, keys.values))
         grid = (min(programs, current_gpu().sms),)
         tensors = (queries, *cached, softmax.sinks, results.out, results.scales)
         return launch(hopper.pipelined_flash, grid, *tensors, *rest, num_warps=4)

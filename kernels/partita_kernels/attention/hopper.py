@@ -2,14 +2,13 @@
 
 One warp copies keys and values into a ring of buffers. Two groups of four warps take 64 query
 rows each, and start a tile's scores before they weigh the tile before it, so that the softmax
-runs under the GEMMs. It takes whole items over paged keys, with no chunks or soft cap.
+runs under the GEMMs. It takes whole items over paged keys, with no chunks or soft cap. An FP8 cache
+arrives in smaller rings, from which two more warps widen it to float16.
 """
 
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -18,7 +17,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
 from partita_kernels.attention.items import load_item
@@ -27,7 +25,8 @@ from partita_kernels.launch import await_inputs
 
 INF = gl.constexpr(float("inf"))
 LOG2_E = gl.constexpr(math.log2(math.e))
-GROUP_ROWS, STAGES = gl.constexpr(64), gl.constexpr(4)
+GROUP_ROWS, STAGES, FP8_STAGES = gl.constexpr(64), gl.constexpr(4), gl.constexpr(3)
+WIDENED_VALUES = gl.constexpr(1024)  # at once, since those warps have few registers
 # A row keeps its peak until a score passes it by this much, so the sums seldom need scaling.
 # Weights then reach 2^8, which float16 holds.
 HEADROOM = gl.constexpr(8.0)
@@ -83,22 +82,54 @@ def _copy_keys(work: gl.tuple, sources: gl.tuple, rings: gl.tuple, V: gl.constex
 def _copy_tile(
     source: gl.tensor, line: gl.tensor, ring: gl.tuple, copied: gl.tensor, V: gl.constexpr
 ) -> None:
+    tile, full = _await_room(ring, copied)
+    mbarrier.expect(full, V.keys * V.key_dim * tile.dtype.primitive_bitwidth // 8)
+    tma_load(source, [line, 0], full, tile)
+
+
+@gluon.jit
+def _widen_keys(work: gl.tuple, arrivals: gl.tuple, rings: gl.tuple, V: gl.constexpr) -> None:
+    items, programs = work
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [128 // V.key_dim, V.key_dim // 64], [1, 0])
+    LINES: gl.constexpr = WIDENED_VALUES // V.key_dim
+    tiles = 0
+    for turn in range(_turns(programs)):
+        _, _, _, begin, end, _ = load_item(items, _program(turn), V)
+        tiles += gl.cdiv(end - begin, V.keys)
+    for taken in range(tiles):
+        for SIDE in gl.static_range(2):
+            narrow = _await_tile(arrivals[SIDE], taken)
+            wide, full = _await_room(rings[SIDE], taken)
+            pieces = ()  # type: tuple
+            for FIRST in gl.static_range(0, V.keys, LINES):
+                pieces += (narrow.slice(FIRST, LINES).load(LAYOUT),)
+            for AT in gl.static_range(V.keys // LINES):
+                wide.slice(AT * LINES, LINES).store(pieces[AT].to(gl.float16))
+            fence_async_shared()
+            mbarrier.arrive(full)
+            _free_tile(arrivals[SIDE], taken)
+
+
+@gluon.jit
+def _await_room(ring: gl.tuple, filled: gl.tensor) -> gl.tuple:
+    """The next buffer to fill, and the barrier that says when it is full."""
     tiles, full, free = ring
-    at = copied % STAGES
-    mbarrier.wait(free.index(at), (copied // STAGES & 1) ^ 1)
-    mbarrier.expect(full.index(at), V.keys * V.key_dim * 2)
-    tma_load(source, [line, 0], full.index(at), tiles.index(at))
+    at = filled % tiles.shape[0]
+    mbarrier.wait(free.index(at), (filled // tiles.shape[0] & 1) ^ 1)
+    return tiles.index(at), full.index(at)
 
 
 @gluon.jit
 def _await_tile(ring: gl.tuple, taken: gl.tensor) -> gl.tensor:
-    mbarrier.wait(ring[1].index(taken % STAGES), taken // STAGES & 1)
-    return ring[0].index(taken % STAGES)
+    at = taken % ring[0].shape[0]
+    mbarrier.wait(ring[1].index(at), taken // ring[0].shape[0] & 1)
+    return ring[0].index(at)
 
 
 @gluon.jit
 def _free_tile(ring: gl.tuple, taken: gl.tensor) -> None:
-    mbarrier.arrive(ring[2].index(taken % STAGES))  # once for the group, after its own barrier
+    """Once for the group, after its own barrier."""
+    mbarrier.arrive(ring[2].index(taken % ring[0].shape[0]))
 
 
 @gluon.jit
@@ -247,7 +278,7 @@ def _attend(
         ahead = gl.minimum(_program(turn + 1), programs - 1)
         following = load_item(items, ahead, V)
         first, _, _, begin, end, _ = item
-        q = gl.convert_layout(next_queries, _operand_layout(V.keys))
+        q = gl.convert_layout(next_queries.to(rings[0][0].dtype), _operand_layout(V.keys))
         tokens, least = _rows(item, block, HALF, SCORES, V)[0], gl.load(positions + first)
         limits = gl.minimum((tokens - first).to(gl.int32) + least, end - 1)
         total = gl.zeros([GROUP_ROWS, V.key_dim], gl.float32, _mma_layout(V.key_dim))
@@ -312,10 +343,11 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _ring(source: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """Buffers, with barriers that say when each is full and when both groups are done with it."""
-    tiles = gl.allocate_shared_memory(source.dtype, [STAGES, V.keys, V.key_dim], source.layout)
-    return tiles, barriers(STAGES, 1), barriers(STAGES, 2)
+def _ring(KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Buffers, with barriers that say when each is full and when its readers are done with it."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, V.key_dim], KIND)
+    tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, V.key_dim], LAYOUT)
+    return tiles, barriers(SIZE, 1), barriers(SIZE, READERS)
 
 
 # The arguments are those of `flash._flash`. Grid: at most one program for each SM.
@@ -336,23 +368,31 @@ def pipelined_flash(
     V: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    rings, work = (_ring(keys, V), _ring(values, V)), (items, gl.load(used) * V.blocks)
+    KIND: gl.constexpr = gl.float16 if V.halved else keys.dtype
+    rings = _ring(KIND, STAGES, 2, V), _ring(KIND, STAGES, 2, V)
+    work = (items, gl.load(used) * V.blocks)
     await_inputs(OVERLAP)
     tensors = (queries, sinks, out, scales, positions, scale)
     sources = (keys, values, page_table, row_pages)
-    gl.warp_specialize(
-        [
-            (_attend, (work, tensors, rings, gl.constexpr(0), V)),
-            (_attend, (work, tensors, rings, gl.constexpr(1), V)),
-            (_copy_keys, (work, sources, rings, V)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
-
-
-def describe(matrix: Tensor, block: list[int]) -> TensorDescriptor:
-    dtype = gl.bfloat16 if matrix.dtype == torch.bfloat16 else gl.float16
-    return TensorDescriptor.from_tensor(
-        matrix, block, gl.NVMMASharedLayout.get_default_for(block, dtype)
-    )
+    if V.halved:
+        arrivals = _ring(keys.dtype, FP8_STAGES, 1, V), _ring(keys.dtype, FP8_STAGES, 1, V)
+        gl.warp_specialize(
+            [
+                (_attend, (work, tensors, rings, gl.constexpr(0), V)),
+                (_attend, (work, tensors, rings, gl.constexpr(1), V)),
+                (_widen_keys, (work, arrivals, rings, V)),
+                (_copy_keys, (work, sources, arrivals, V)),
+            ],
+            [4, 2, 1],
+            [224, 56, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (work, tensors, rings, gl.constexpr(0), V)),
+                (_attend, (work, tensors, rings, gl.constexpr(1), V)),
+                (_copy_keys, (work, sources, rings, V)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

@@ -69,17 +69,17 @@ def _group(
 
 
 @triton.jit
-def _count_to_tile(
-    tile: tl.tensor, counts: tl.tensor, experts: tl.tensor, E: tl.constexpr, P: tl.constexpr
+def count_to_tile(
+    tile: tl.tensor, counts: tl.tensor, experts: tl.tensor, E: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
     candidates = tl.arange(0, E)
     sizes = tl.load(counts + candidates, candidates < experts, 0)
-    tiles = tl.cdiv(sizes, P.m)
+    tiles = tl.cdiv(sizes, M)
     passed = tl.cumsum(tiles, 0) <= tile
     # One reduction carries three sums: experts, their tiles and their rows.
     packed = 1 + (tiles.to(tl.int64) << 16) + (sizes.to(tl.int64) << 40)
     sums = tl.sum(tl.where(passed, packed, 0))
-    place = (tile - (sums >> 16 & 0xFFFFFF).to(tl.int32)) * P.m
+    place = (tile - (sums >> 16 & 0xFFFFFF).to(tl.int32)) * M
     return (sums & 0xFFFF).to(tl.int32), place, (sums >> 40).to(tl.int32) + place
 
 
@@ -99,7 +99,7 @@ def find_tile(
     if counts is None:
         return tl.load(ids + tile), 0, tile
     else:
-        return _count_to_tile(tile, counts, experts, E, P)
+        return count_to_tile(tile, counts, experts, E, P.m)
 
 
 def group_pairs(ids: Tensor, experts: int, cleared: Tensor | None = None) -> Grouping:

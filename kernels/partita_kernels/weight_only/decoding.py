@@ -121,7 +121,7 @@ def _of_groups(
 
 
 @triton.constexpr_function
-def _assembly(codes: str, wide_exponent: bool, run: int) -> str:
+def assembly(codes: str, wide_exponent: bool, run: int) -> str:
     """Decodes $1, two words, with the scales $2 and the negated zero points $3."""
     fma = "fma.rn.bf16x2" if wide_exponent else "fma.rn.f16x2"
     if codes == "int4":  # beside these bits, a nibble is added to 128 or to 1024
@@ -130,11 +130,16 @@ def _assembly(codes: str, wide_exponent: bool, run: int) -> str:
             f"shr.b32 t, $1, {4 * run}; lop3.b32 t, t, 0x000F000F, {magic}, 0xEA;"
             f"mov.b32 u, {one}; {fma} t, t, u, $3;"
         )
+    elif wide_exponent:  # a product makes two copies of a nibble: for the sign, and for the rest
+        byte, nibble = 8 * (run // 2), 4 * (run % 2)
+        body = (
+            f"shr.b32 t, $1, {byte}; and.b32 t, t, {0x000F000F << nibble};"
+            f"mul.lo.u32 t, t, {0x1040 >> nibble}; and.b32 t, t, 0x81C081C0;"
+        )
     else:
-        shift, mask = (6, "0x01C001C0") if wide_exponent else (3, "0x0E000E00")
         body = (
             f"shl.b32 t, $1, {12 - 4 * run}; and.b32 u, t, 0x80008000;"
-            f"shr.b32 t, t, {shift}; lop3.b32 t, t, {mask}, u, 0xEA;"
+            "shr.b32 t, t, 3; lop3.b32 t, t, 0x0E000E00, u, 0xEA;"
         )
     return f"{{ .reg .b32 t, u; {body} mov.b32 u, 0x80008000; {fma} $0, t, $2, u; }}"
 
@@ -180,7 +185,7 @@ def decode_run(
         WIDE: tl.constexpr = tl.bfloat16 == KIND
         scale, zero = (scale * P.boost).to(KIND), (-zero - (128 if WIDE else 1024)).to(KIND)
         return tl.inline_asm_elementwise(
-            _assembly(P.codes, WIDE, J), "=r,r,r,r", [words, scale, zero], scale.dtype, True, 2
+            assembly(P.codes, WIDE, J), "=r,r,r,r", [words, scale, zero], scale.dtype, True, 2
         )
     else:
         if P.bits == 8:

@@ -16,7 +16,9 @@ from partita_kernels.moe.interface import MoeBackend
 from partita_kernels.operands import Activations, Matrix
 from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.decoding import tensors
-from partita_kernels.weight_only.tile import choose_tiles, tile_matmul, variant_of
+from partita_kernels.weight_only.layout import inputs_of
+from partita_kernels.weight_only.sorting import sort_rows
+from partita_kernels.weight_only.tile import choose_tiles, suits_pipeline, tile_matmul, variant_of
 from partita_kernels.weight_only.widening import widened
 
 MOST_DECODING_TOKENS = 384  # for more, a dense matrix is widened first
@@ -131,6 +133,10 @@ def matmul(
     tokens, outputs = len(x), len(weight.values) // halves(activation)
     dtype = torch.float32 if precise or tiles.splits > 1 else weight.dtype
     out = x.new_empty(tokens, tiles.splits, outputs, dtype=dtype)
+    if tiles.tma:
+        from partita_kernels.weight_only.hopper import pipelined_matmul
+
+        return pipelined_matmul(x, weight, bias, out, tiles, activation)
     variant = variant_of(weight, tiles, activation)
     launch(
         _packed_dense,
@@ -153,7 +159,7 @@ def _multiply(
 ) -> Tensor:
     if len(x) == 1 and vector.suits(weight):
         return vector.vector_matmul(x, weight, bias, activation, precise)[:, None]
-    tiles = choose_tiles(len(x), weight, activation)
+    tiles = choose_tiles(len(x), weight, activation, x.stride(0) % 8 == 0 == x.data_ptr() % 16)
     if splittable:
         programs = triton.cdiv(len(x), tiles.m) * triton.cdiv(len(weight.values), tiles.n)
         wanted = min(2 * current_gpu().sms // programs, x.shape[1] // LEAST_SPLIT_INPUTS)
@@ -209,6 +215,29 @@ def expert_matmul(
     return out
 
 
+def _experts_by_tiles(
+    x: Tensor,
+    grouping: Grouping,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    activation: str,
+    tiles: tuple[Tiles, Tiles],
+    has_gaps: bool,
+) -> Tensor:
+    if not tiles[0].tma:
+        inner = expert_matmul(x, gate_up, grouping, tiles[0], activation)
+        return expert_matmul(inner, down, grouping, tiles[1], None, weights, zeroed=has_gaps)
+    from partita_kernels.weight_only.hopper import pipelined_matmul
+
+    assert tiles[0].m == tiles[1].m
+    pairs = grouping.ids.numel()
+    out = (x.new_zeros if has_gaps else x.new_empty)((pairs, down.values.shape[1]))
+    inner, rows = x.new_empty(pairs, inputs_of(down)), sort_rows(x, grouping, weights, tiles[0].m)
+    pipelined_matmul(rows.x, gate_up, gate_up.bias, inner, tiles[0], activation, rows)
+    return pipelined_matmul(inner, down, down.bias, out, tiles[1], None, rows)
+
+
 def run_experts(
     x: Activations,
     ids: Tensor,
@@ -223,10 +252,11 @@ def run_experts(
         out = vector.expert_matmuls(plain, ids, weights, gate_up, down, activation, has_gaps)
         return out.unflatten(0, ids.shape)
     grouping, rows = group_pairs(ids, experts), 1.5 * ids.numel() / experts  # loads are uneven
-    up_tiles = choose_tiles(rows, gate_up, activation)
-    down_tiles = choose_tiles(rows, down, None)
-    inner = expert_matmul(plain, gate_up, grouping, up_tiles, activation)
-    out = expert_matmul(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
+    aligned = all(inputs_of(each) % 8 == 0 and suits_pipeline(each) for each in (gate_up, down))
+    up_tiles = choose_tiles(rows, gate_up, activation, aligned)
+    down_tiles = choose_tiles(rows, down, None, aligned)
+    tiles = (up_tiles, down_tiles)
+    out = _experts_by_tiles(plain, grouping, weights, gate_up, down, activation, tiles, has_gaps)
     return out.unflatten(0, ids.shape)
 
 

@@ -26,6 +26,11 @@ def padded_inputs(packing: Packing) -> int:
     return cdiv(packing.inputs, CHUNK) * CHUNK
 
 
+def inputs_of(weight: Matrix) -> int:
+    assert weight.packing
+    return weight.packing.inputs
+
+
 def extra(weight: Matrix, name: str) -> Tensor | None:
     assert weight.packing
     return dict(zip(map(str, weight.packing.extras), weight.extras, strict=True)).get(name)

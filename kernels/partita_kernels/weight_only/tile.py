@@ -1,5 +1,6 @@
 """One tile of a GEMM, for a few tokens or for an expert's."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from partita_kernels.activation.reference import halves
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.gpu import current_gpu
 from partita_kernels.operands import Matrix
+from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.decoding import (
     Packed,
     decode_run,
@@ -33,10 +35,23 @@ class GemmVariant(Packed):
     span: int = 1  # for `tile_order`
 
 
-def choose_tiles(rows: float, weight: Matrix, activation: str | None) -> Tiles:
+def suits_pipeline(weight: Matrix) -> bool:
+    """Whether `hopper.py` can multiply by it."""
+    return current_gpu().gluon and weight.dtype.itemsize == 2 and vector.suits(weight)
+
+
+def _pipelined_tiles(rows: float, weight: Matrix, activation: str | None) -> Tiles:
+    m = min(128, max(16, triton.next_power_of_2(math.ceil(rows))))
+    k, stages = {16: (256, 4), 32: (256, 3), 64: (128, 4), 128: (64, 5)}[m]
+    return Tiles(m, 128 // halves(activation), k, 4, stages, tma=True)
+
+
+def choose_tiles(rows: float, weight: Matrix, activation: str | None, aligned: bool) -> Tiles:
     """For about `rows` tokens a matrix. Weights are the tensor cores' first operand, and a warp
     has 16 rows of them: with more, their scales would pass through shared memory."""
     assert weight.packing
+    if aligned and suits_pipeline(weight):
+        return _pipelined_tiles(rows, weight, activation)
     if weight.dtype == torch.float32:
         return Tiles(16, 32, CHUNK, 2, 2)
     if rows <= 16:

@@ -16,14 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from partita_kernels.activation.fused import activate
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
 from partita_kernels.gemm.grouping import Grouping, group_pairs
 from partita_kernels.gemm.hopper import units
 from partita_kernels.gemm.hopper.units import BLOCK, FLAT, ROWS, STAGES, Variant
-from partita_kernels.gluon import async_load, barriers, tma_load
+from partita_kernels.gluon import async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.operands import GROUP, Activations, Matrix
@@ -280,8 +279,7 @@ def _launch(
         *(experts, max(32, triton.next_power_of_2(experts)), choices),
         claims=experts > 0 and not activation,
     )
-    layout = gl.NVMMASharedLayout.get_default_for([GROUP, GROUP], gl.float8e4nv)
-    rows = TensorDescriptor.from_tensor(weight.values.view(-1, inputs), [GROUP, GROUP], layout)
+    rows = describe(weight.values.view(-1, inputs), [GROUP, GROUP])
     lists = grouping[1:] if grouping else (None, None)
     tensors = (codes, x.scales, rows, weight.scales, *out, *lists, *links)
     grid = (min(tiles * columns, current_gpu().sms),)

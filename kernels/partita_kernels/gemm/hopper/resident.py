@@ -16,11 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from partita_kernels.gemm.choice import RESIDENT_ROWS
 from partita_kernels.gemm.hopper.units import BLOCK, FLAT
-from partita_kernels.gluon import barriers, thread_barrier, tma_load
+from partita_kernels.gluon import barriers, describe, thread_barrier, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_cycles, await_inputs, clock, launch
 from partita_kernels.operands import GROUP, Activations, Matrix
@@ -116,11 +115,6 @@ def _resident(
     gl.store(out + (lines * V.splits + split) * V.outputs + columns, total, lines < tokens)
 
 
-def _describe(matrix: Tensor, rows: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout.get_default_for([rows, GROUP], gl.float8e4nv)
-    return TensorDescriptor.from_tensor(matrix, [rows, GROUP], layout)
-
-
 def resident_matmul(x: Activations, weight: Matrix, splits: int) -> Tensor:
     """[tokens, splits, outputs], in float32 if split."""
     codes, (outputs, inputs) = x.operand("fp8_group"), weight.values.shape
@@ -132,8 +126,8 @@ def resident_matmul(x: Activations, weight: Matrix, splits: int) -> Tensor:
     launch(
         _resident,
         (outputs // RESIDENT_ROWS, splits),
-        *(_describe(codes, tokens), x.scales),
-        *(_describe(weight.values, RESIDENT_ROWS), weight.scales),
+        *(describe(codes, [tokens, GROUP]), x.scales),
+        *(describe(weight.values, [RESIDENT_ROWS, GROUP]), weight.scales),
         *(out, len(codes), weight.values.nbytes / depth / current_gpu().bytes_a_cycle),
         _Variant(tokens, outputs, splits, depth, triton.next_power_of_2(depth), slots),
         num_warps=4,
