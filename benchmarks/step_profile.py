@@ -247,6 +247,7 @@ def steady_steps(runner, plan, pool_tokens: int, name: str) -> tuple[Load, Calla
         run(1)
         while scheduler.stats().queued:
             run(1)
+        run(load.scene.context // plan.scheduler.max_batch_tokens)  # the last prompt's chunks
     run(2)
     load.steady = True
     run(2)

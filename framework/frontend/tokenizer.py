@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import threading
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CHARS_PER_TOKEN = 8  # above most texts', so a prompt that fits is seldom tokenised twice
 _CUT_SLACK = 64  # tokens that a text may gain by being cut short
 _ALPHABET = {spelling: byte for byte, spelling in byte_spellings().items()}
+_ALL_CORES = threading.Lock()  # batches that shared them would all end as late as the last
 
 
 class Pieces(dict[int, str | bytes]):
@@ -103,7 +105,8 @@ class Tokenizer:
 
     def encode_bare(self, texts: list[str]) -> list[list[int]]:
         """Without special tokens, and on all cores."""
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        with _ALL_CORES:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encodings]
 
     def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:

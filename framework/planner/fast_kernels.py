@@ -55,8 +55,6 @@ def _why_no_gluon(plan: Plan, hardware: Hardware) -> str | None:
 
 
 def _why_not_pipelined(plan: Plan, model: Architecture, caches: list[Paged]) -> str | None:
-    if plan.cache.fp8:
-        return "it cannot read cache.dtype=fp8"
     if plan.cache.page_size < PIPELINED_KEYS:
         return f"it needs cache.page_size={PIPELINED_KEYS} or more"
     if odd := [cache.head_dim for cache in caches if cache.head_dim not in PIPELINED_HEADS]:

@@ -18,7 +18,7 @@ from framework.runner.sampling.reports import Pending
 from framework.runner.tables import to_device
 from framework.scheduler.step import Step
 from framework.spec.pooler import Mode
-from partita_kernels.packed_attention import Packing
+from partita_kernels.packed_attention.reference import Packing
 
 
 class _Batch(NamedTuple):
@@ -27,6 +27,10 @@ class _Batch(NamedTuple):
     lengths: np.ndarray
     firsts: np.ndarray  # each sequence's first token
     positions: np.ndarray  # of each token, in its sequence
+
+    @property
+    def only_cls(self) -> bool:
+        return all(request.pooling_modes == ("cls",) for request in self.requests)
 
 
 class EncoderRunner:
@@ -43,7 +47,8 @@ class EncoderRunner:
         requests = [admission.request for admission in step.admissions]
         batch = _Batch(requests, Packing.of(step.counts, self.device), lengths, firsts, positions)
         inputs = to_device(self._inputs(batch), self.device, torch.int64)
-        self._launched = batch, self.model(inputs, batch.packing)
+        rows = self._pooled_rows("cls", batch) if batch.only_cls else None
+        self._launched = batch, self.model(inputs, batch.packing, rows)
 
     @torch.inference_mode()
     def sample(self, masks: dict[int, bytes]) -> Pending:
@@ -92,12 +97,18 @@ class EncoderRunner:
             positions = (counted - before) * real + padding_id
         return np.stack((ids, positions, segments))
 
+    def _pooled_rows(self, mode: Mode, batch: _Batch) -> Tensor:
+        skipped = np.array([each.pool_from for each in batch.requests])
+        places = batch.firsts + (skipped if mode == "cls" else batch.lengths - 1)
+        return to_device(places, self.device, torch.int64)
+
     def _pool(self, mode: Mode, batch: _Batch, hidden: Tensor) -> Tensor:
         """float32 [sequences, hidden]"""
-        lengths, skipped = batch.lengths, np.array([each.pool_from for each in batch.requests])
+        if batch.only_cls:
+            return hidden.float()
         if mode in ("cls", "last"):
-            places = batch.firsts + (skipped if mode == "cls" else lengths - 1)
-            return hidden.index_select(0, to_device(places, self.device, torch.int64)).float()
+            return hidden.index_select(0, self._pooled_rows(mode, batch)).float()
+        lengths, skipped = batch.lengths, np.array([each.pool_from for each in batch.requests])
         spans = np.repeat(skipped, lengths), np.repeat(lengths, lengths)
         weights = token_weights(mode, batch.positions, *spans)
         shares = to_device(weights, self.device, torch.float32)[:, None]

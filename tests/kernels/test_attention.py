@@ -245,6 +245,28 @@ def test_long_prefills_with_sinks_windows_and_wide_heads(sizes, width, window, h
         check_grouped(scene, paged, SoftmaxParams(1.5 * sizes[2] ** -0.5, window, sinks=sinks))
 
 
+def with_fp8_cache(spans, attention_shape):
+    scene = Scene(spans, replace(attention_shape, fp8=True), attention_shape.head_dim)
+    scene.cache = scene.cache.to(torch.float8_e4m3fn)
+    return scene
+
+
+@pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
+@pytest.mark.parametrize("sizes", [(8, 2, 64, 64), (7, 1, 96, 16)])
+def test_an_fp8_cache(device, dtype, spans, sizes):
+    check_grouped(with_fp8_cache(spans, geometry_of(dtype, *sizes)), paged, SoftmaxParams(0.2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(8, 2, 128, 64), (9, 3, 64, 128), (6, 1, 256, 64)])
+@pytest.mark.parametrize("spans", [[(270, 1, 0), (3000, 301, 0), (0, 1100, 0)], [(0, 70, 0)] * 8])
+def test_long_prefills_over_an_fp8_cache(sizes, spans):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        scene = with_fp8_cache(spans, geometry_of(torch.bfloat16, *sizes))
+        check_grouped(scene, paged, SoftmaxParams(0.3))
+
+
 @pytest.mark.gpu
 def test_decodes_alone_in_the_shape_of_a_peers_long_prefill():
     with torch.device("cuda"):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from partita_kernels import packed_attention
 from partita_kernels.embedding import fused as embedding
 from partita_kernels.embedding import reference as embedding_reference
 from partita_kernels.layer_norm import fused, reference
+from partita_kernels.packed_attention import fused as packed_attention
 from tests.support.tensors import TOLERANCES, assert_close
 
 
@@ -33,7 +33,7 @@ def test_locate_under_m_rope(device):
     assert_close(found.angles, expected.angles, 1e-5)
 
 
-@pytest.mark.parametrize(("dim", "reach"), [(72, None), (64, 8)])
+@pytest.mark.parametrize(("dim", "reach"), [(72, None), (64, 8), (64, None), (32, None)])
 def test_packed_attention(device, dtype, dim, reach):
     lengths = [1, 150, 9, 40]
     queries, keys, values = torch.randn(sum(lengths), 9, dim).to(dtype).chunk(3, dim=1)

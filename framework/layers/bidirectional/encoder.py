@@ -9,7 +9,7 @@ from framework.layers.bidirectional.parts import AffineLayer
 from framework.layers.bidirectional.pooler import build_pooler
 from framework.layers.bidirectional.stack import StackLayer, angles_at
 from framework.layers.context import Context
-from partita_kernels.packed_attention import Packing
+from partita_kernels.packed_attention.reference import Packing
 
 
 class EncoderModel(Composite):
@@ -23,10 +23,10 @@ class EncoderModel(Composite):
         self.pooler = build_pooler(architecture.pooler, context)
         self.parts = [*self._tables.values(), *self._stack.parts, self.pooler]
 
-    def __call__(self, inputs: Tensor, packing: Packing) -> Tensor:
-        """The final states, from [3, tokens]: each token's id, position and segment."""
+    def __call__(self, inputs: Tensor, packing: Packing, rows: Tensor | None = None) -> Tensor:
+        """The final states of `rows` or of all, from [3, tokens]: each token's id, position and segment."""
         embedded, *others = (t.weight.index_select(0, inputs[at]) for at, t in self._tables.items())
         for other in others:
             embedded += other
         angles = [angles_at(inputs[1, :, None], frequencies) for frequencies in self._ropes]
-        return self._stack(embedded, packing, angles)[0]
+        return self._stack(embedded, packing, angles, rows=rows)[0]

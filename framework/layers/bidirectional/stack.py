@@ -9,7 +9,7 @@ from framework.layers.base import Composite
 from framework.layers.bidirectional.parts import NONLINEARITIES, AffineLayer, LayerNormLayer
 from framework.layers.context import Context
 from framework.spec.stack import FeedForward, SelfAttention, Stack
-from partita_kernels.packed_attention import Packing, attend
+from partita_kernels.packed_attention.reference import Packing
 from partita_kernels.rope.reference import rotate
 
 ROTATED_AT_ONCE = 8192  # tokens; it bounds the float32 copies
@@ -23,7 +23,7 @@ def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
 
 class _Attention(Composite):
     def __init__(self, spec: SelfAttention, context: Context) -> None:
-        self._spec = spec
+        self._spec, self._kernels = spec, context.ops.module("packed_attention")
         self._qkv, self._output = (
             AffineLayer(spec.qkv, context),
             AffineLayer([spec.output], context),
@@ -38,7 +38,8 @@ class _Attention(Composite):
             for rows, own in zip(turned, angles[spec.rope].split(ROTATED_AT_ONCE), strict=True):
                 rows.copy_(rotate(rows, own, interleaved=False))
         queries, keys, values = heads.chunk(3, dim=1)
-        attended = attend(queries, keys, values, packing, heads.shape[2] ** -0.5, spec.reach)
+        scale = heads.shape[2] ** -0.5
+        attended = self._kernels.attend(queries, keys, values, packing, scale, spec.reach)
         return self._output(attended.flatten(1))
 
 
@@ -66,6 +67,9 @@ class StackLayer(Composite):
             else _FeedForward(each.branch, context)
             for each in spec.sublayers
         ]
+        self._last_attention = max(
+            index for index, each in enumerate(self._branches) if isinstance(each, _Attention)
+        )
         self.parts = (*self._norms, *self._branches)
 
     def __call__(
@@ -74,8 +78,12 @@ class StackLayer(Composite):
         packing: Packing,
         angles: Sequence[Tensor] = (),
         taps: Collection[int] = (),
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """The final states, and the residual after each count of sublayers among `taps`."""
+        """The final states, and the residual after each count of sublayers among `taps`.
+
+        With `rows`, only those tokens go on after the last attention.
+        """
         branch, tapped = None, {}
         for index, sublayer in enumerate(self._spec.sublayers):
             x = self._norms[index](residual, branch, keep_sum=not sublayer.post_norm)
@@ -83,4 +91,6 @@ class StackLayer(Composite):
             branch = self._branches[index](x, packing, angles)
             if index + 1 in taps:
                 tapped[index + 1] = residual + branch
+            if rows is not None and index == self._last_attention:
+                residual, branch = residual.index_select(0, rows), branch.index_select(0, rows)
         return self._norms[-1](residual, branch), tapped

@@ -8,7 +8,7 @@ from torch import Tensor
 from framework.layers.base import Composite
 from framework.layers.context import Context
 from framework.spec.tower import Tower
-from partita_kernels.packed_attention import Packing
+from partita_kernels.packed_attention.reference import Packing
 
 Grid = tuple[int, int]  # a tile's rows and columns of patches
 

@@ -11,7 +11,7 @@ from framework.layers.bidirectional.tower import Grid, TowerLayer
 from framework.layers.context import Context
 from framework.layers.gemma_vit.spec import GemmaVit
 from framework.spec.stack import Affine
-from partita_kernels.packed_attention import Packing, attend
+from partita_kernels.packed_attention.reference import Packing, attend
 from partita_kernels.rope.reference import rotate
 
 

@@ -9,7 +9,7 @@ from framework.layers.bidirectional.stack import StackLayer, angles_at
 from framework.layers.bidirectional.tower import Grid, TowerLayer
 from framework.layers.context import Context
 from framework.layers.qwen_vit.spec import QwenVit
-from partita_kernels.packed_attention import Packing
+from partita_kernels.packed_attention.reference import Packing
 
 
 class QwenVitLayer(TowerLayer):

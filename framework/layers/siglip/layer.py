@@ -8,7 +8,7 @@ from framework.layers.bidirectional.stack import StackLayer
 from framework.layers.bidirectional.tower import Grid, TowerLayer
 from framework.layers.context import Context
 from framework.layers.siglip.spec import Siglip
-from partita_kernels.packed_attention import Packing
+from partita_kernels.packed_attention.reference import Packing
 
 
 class SiglipLayer(TowerLayer):

@@ -2,12 +2,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.activation.reference import SWIGLU_ALPHA, SWIGLU_LIMIT, halves
+from partita_kernels.activation.reference import SILU_LIMIT, SWIGLU_ALPHA, SWIGLU_LIMIT, halves
 from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.operands import GROUP, Activations, Encoding
 
 LIMIT, ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
+SILU_MOST = tl.constexpr(SILU_LIMIT)
 
 
 @triton.jit
@@ -33,6 +34,9 @@ def activate_gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> 
     if ACTIVATION == "clamped_swiglu":
         gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
         return gate * sigmoid(ALPHA * gate) * (tl.clamp(up, -LIMIT, LIMIT) + 1.0)
+    elif ACTIVATION == "clamped_silu":
+        gate = tl.minimum(gate, SILU_MOST, propagate_nan=tl.PropagateNan.ALL)
+        return gate * sigmoid(gate) * tl.clamp(up, -SILU_MOST, SILU_MOST)
     else:
         return activate(gate, ACTIVATION) * up
 

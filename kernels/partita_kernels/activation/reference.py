@@ -13,7 +13,7 @@ FUNCTIONS = {
 }
 UNGATED = "relu2"  # its MLP has no gate matrix
 CLAMPED, SWIGLU_LIMIT, SWIGLU_ALPHA = "clamped_swiglu", 7.0, 1.702  # gpt-oss's
-CLAMPED_SILU, SILU_LIMIT = "clamped_silu", 10.0  # DeepSeek V4's, which has kernels of its own
+CLAMPED_SILU, SILU_LIMIT = "clamped_silu", 10.0  # DeepSeek V4's
 
 
 def halves(activation: str | None) -> int:

@@ -35,6 +35,8 @@ _WIDEN_EVEN, _WIDEN_ODD = (
 
 
 PAIRS = True
+
+
 class Keys(NamedTuple):
     """Keys and values as [lines, width] matrices."""
 
@@ -76,6 +78,7 @@ class _Variant:
     tma: bool
     alongside: bool
     loose: bool
+    trick: bool
     halved: bool  # multiply in float16, which takes one instruction to make from two FP8 values
     paired: bool  # and read the values two at a time
     heads: int
@@ -392,7 +395,7 @@ def flash(
         and (ends_line or widths == list(dims))
     )
     halved = keys.main.itemsize == 1 and queries.itemsize == 2
-    in_pairs = keys.values is not None and tiles.rows < 64 and (key_dim | keys.value_dim) % 32 == 0 and PAIRS
+    in_pairs = keys.values is not None and tiles.rows < 64 and (key_dim | keys.value_dim) % 32 == 0
     variant = _Variant(
         rows=tiles.rows,
         keys=tiles.keys,
@@ -401,6 +404,7 @@ def flash(
         alongside=items.alongside,
         loose=items.loose,
         halved=halved,
+        trick=not PAIRS,
         paired=halved and in_pairs and not (tma or triton.knobs.runtime.interpret),
         heads=heads,
         kv_heads=keys.heads,

@@ -3,7 +3,7 @@
 One warp copies keys and values into a ring of buffers. Two groups of four warps take 64 query
 rows each, and start a tile's scores before they weigh the tile before it, so that the softmax
 runs under the GEMMs. It takes whole items over paged keys, with no chunks or soft cap. An FP8 cache
-arrives in smaller rings, from which two more warps widen it to float16.
+arrives in smaller rings, from which four copying warps widen it to float16.
 """
 
 import math
@@ -26,7 +26,6 @@ from partita_kernels.launch import await_inputs
 INF = gl.constexpr(float("inf"))
 LOG2_E = gl.constexpr(math.log2(math.e))
 GROUP_ROWS, STAGES, FP8_STAGES = gl.constexpr(64), gl.constexpr(4), gl.constexpr(3)
-WIDENED_VALUES = gl.constexpr(1024)  # at once, since those warps have few registers
 # A row keeps its peak until a score passes it by this much, so the sums seldom need scaling.
 # Weights then reach 2^8, which float16 holds.
 HEADROOM = gl.constexpr(8.0)
@@ -61,7 +60,10 @@ def _turns(programs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _copy_keys(work: gl.tuple, sources: gl.tuple, rings: gl.tuple, V: gl.constexpr) -> None:
+def _copy_keys(
+    work: gl.tuple, sources: gl.tuple, arrivals: gl.tuple, rings: gl.tuple, V: gl.constexpr
+) -> None:
+    """Into `arrivals`, which are the `rings` unless the cache is in FP8."""
     items, programs = work
     keys, values, page_table, row_pages = sources
     copied = 0
@@ -69,45 +71,59 @@ def _copy_keys(work: gl.tuple, sources: gl.tuple, rings: gl.tuple, V: gl.constex
         _, _, row, begin, end, _ = load_item(items, _program(turn), V)
         kv_head = _program(turn) % V.blocks // (V.blocks // V.kv_heads)
         pages, tiles = page_table + row.to(gl.int64) * row_pages, gl.cdiv(end - begin, V.keys)
-        for back in range(tiles):
-            start = begin + (tiles - 1 - back) * V.keys
-            page = gl.load(pages + start // V.page)
+        start = begin + (tiles - 1) * V.keys
+        page = gl.load(pages + start // V.page)
+        for _ in range(tiles):
             line = (page * V.kv_heads + kv_head) * V.page + start % V.page
-            _copy_tile(keys, line, rings[0], copied, V)
-            _copy_tile(values, line, rings[1], copied, V)
+            start -= V.keys
+            _copy_tile(keys, line, arrivals[0], copied, V)
+            _copy_tile(values, line, arrivals[1], copied, V)
             copied += 1
+            if V.halved:  # noqa: SIM102 (this test is made while compiling, the next is not)
+                if copied >= FP8_STAGES:
+                    _widen_tiles(arrivals, rings, copied - FP8_STAGES, V)
+            page = gl.load(pages + gl.maximum(start, 0) // V.page)
+    if V.halved:
+        for taken in range(gl.maximum(copied - FP8_STAGES + 1, 0), copied):
+            _widen_tiles(arrivals, rings, taken, V)
 
 
 @gluon.jit
 def _copy_tile(
     source: gl.tensor, line: gl.tensor, ring: gl.tuple, copied: gl.tensor, V: gl.constexpr
 ) -> None:
-    tile, full = _await_room(ring, copied)
+    if V.halved:  # these warps have read the buffer themselves
+        tile, full = ring[0].index(copied % FP8_STAGES), ring[1].index(copied % FP8_STAGES)
+    else:
+        tile, full = _await_room(ring, copied)
     mbarrier.expect(full, V.keys * V.key_dim * tile.dtype.primitive_bitwidth // 8)
     tma_load(source, [line, 0], full, tile)
 
 
 @gluon.jit
-def _widen_keys(work: gl.tuple, arrivals: gl.tuple, rings: gl.tuple, V: gl.constexpr) -> None:
-    items, programs = work
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [128 // V.key_dim, V.key_dim // 64], [1, 0])
-    LINES: gl.constexpr = WIDENED_VALUES // V.key_dim
-    tiles = 0
-    for turn in range(_turns(programs)):
-        _, _, _, begin, end, _ = load_item(items, _program(turn), V)
-        tiles += gl.cdiv(end - begin, V.keys)
-    for taken in range(tiles):
-        for SIDE in gl.static_range(2):
-            narrow = _await_tile(arrivals[SIDE], taken)
-            wide, full = _await_room(rings[SIDE], taken)
-            pieces = ()  # type: tuple
-            for FIRST in gl.static_range(0, V.keys, LINES):
-                pieces += (narrow.slice(FIRST, LINES).load(LAYOUT),)
-            for AT in gl.static_range(V.keys // LINES):
-                wide.slice(AT * LINES, LINES).store(pieces[AT].to(gl.float16))
-            fence_async_shared()
-            mbarrier.arrive(full)
-            _free_tile(arrivals[SIDE], taken)
+def _widen_tiles(arrivals: gl.tuple, rings: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 8], [256 // V.key_dim, V.key_dim // 8], [4, 1], [1, 0]
+    )
+    for SIDE in gl.static_range(2):
+        narrow = _await_tile(arrivals[SIDE], taken).load(LAYOUT)
+        wide, full = _await_room(rings[SIDE], taken)
+        if V.trick:
+            wide.store(
+                gl.inline_asm_elementwise(
+                    "{ .reg .b32 t; prmt.b32 t, $2, 0, 0x9180; shl.b32 t, t, 7; and.b32 $0, t, 0xBF80BF80; prmt.b32 t, $2, 0, 0xB3A2; shl.b32 t, t, 7; and.b32 $1, t, 0xBF80BF80; }",
+                    "=r,=r,r",
+                    [narrow],
+                    gl.float16,
+                    True,
+                    4,
+                )
+            )
+        else:
+            wide.store(narrow.to(gl.float16))
+    fence_async_shared()
+    for SIDE in gl.static_range(2):
+        mbarrier.arrive(rings[SIDE][1].index(taken % STAGES))
 
 
 @gluon.jit
@@ -343,7 +359,9 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _ring(KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+def _ring(
+    KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
     """Buffers, with barriers that say when each is full and when its readers are done with it."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, V.key_dim], KIND)
     tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, V.key_dim], LAYOUT)
@@ -374,25 +392,15 @@ def pipelined_flash(
     await_inputs(OVERLAP)
     tensors = (queries, sinks, out, scales, positions, scale)
     sources = (keys, values, page_table, row_pages)
+    arrivals = rings
     if V.halved:
         arrivals = _ring(keys.dtype, FP8_STAGES, 1, V), _ring(keys.dtype, FP8_STAGES, 1, V)
-        gl.warp_specialize(
-            [
-                (_attend, (work, tensors, rings, gl.constexpr(0), V)),
-                (_attend, (work, tensors, rings, gl.constexpr(1), V)),
-                (_widen_keys, (work, arrivals, rings, V)),
-                (_copy_keys, (work, sources, arrivals, V)),
-            ],
-            [4, 2, 1],
-            [224, 56, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (work, tensors, rings, gl.constexpr(0), V)),
-                (_attend, (work, tensors, rings, gl.constexpr(1), V)),
-                (_copy_keys, (work, sources, rings, V)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+    gl.warp_specialize(
+        [
+            (_attend, (work, tensors, rings, gl.constexpr(0), V)),
+            (_attend, (work, tensors, rings, gl.constexpr(1), V)),
+            (_copy_keys, (work, sources, arrivals, rings, V)),
+        ],
+        [4, 4 if V.halved else 1],
+        [224, 56] if V.halved else [232, 40],
+    )

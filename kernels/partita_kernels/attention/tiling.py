@@ -97,10 +97,17 @@ def _preferred(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
         wide, new = Tiles(64, 64, 8, 2), Tiles(128, 64, 8, 3, peel=True) if long else prefill
         narrow = wide if attention_shape.heads >= 64 else Tiles(16, 64, 4, 2)
         return Tiling(narrow, wide, new, 2 * gpu.sms, max(1, gpu.sms - 16), shape.tokens > 8)
-    pipelined = gpu.gluon and attention_shape.head_dim in (64, 128) and shape.tokens > 1024
+    whole = shape.tokens > SPLIT_PREFILL_TOKENS
+    pipelined = gpu.gluon and attention_shape.head_dim in (64, 128) and whole
+    if 128 < attention_shape.head_dim <= 256:
+        prefill = Tiles(128, 64, 8, 2, peel=True, tma=True) if gpu.sm == 90 else prefill
+        return Tiling(Tiles(16, 64, 4, 3), prefill, prefill, 3 * gpu.sms, gpu.sms)
     if pipelined or (long and attention_shape.head_dim <= 128):
         warps = 4 if gpu.sm == 90 else 8  # elsewhere the operands take registers too
         prefill = Tiles(128, 64, warps, 3, peel=True, tma=True, pipelined=pipelined)
+    if attention_shape.fp8 and attention_shape.head_dim <= 128 and shape.tokens > 2:
+        # Half the bytes leave half the time, and a single warp waits at no barrier.
+        return Tiling(Tiles(16, 32, 1, 5), prefill, prefill, 8 * gpu.sms, gpu.sms)
     # A narrow tile holds two such tokens at most, so it would read a shared prefix many times.
     if attention_shape.heads >= 8 * attention_shape.kv_heads and shape.tokens > 8:
         prefixes = shape.mixed and shape.tokens <= SPLIT_PREFILL_TOKENS

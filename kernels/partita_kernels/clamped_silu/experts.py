@@ -20,7 +20,7 @@ def _multiply(x: Tensor, weight: Matrix, grouping: Grouping, gains: Tensor, zero
     tokens, choices = grouping.ids.shape
     if weight.packing:
         rows = 1.5 * tokens * choices / len(weight.values)  # loads are uneven
-        tiles = choose_tiles(rows, weight, None)
+        tiles = choose_tiles(rows, weight, None, False)
         return packed.expert_matmul(x, weight, grouping, tiles, None, gains, zeroed)
     tiles, operand = expert_tiles(tokens, choices, weight, False), quantize(x, weight.encoding)
     return scaled.expert_matmul(operand, weight, grouping, tiles, None, gains, zeroed)

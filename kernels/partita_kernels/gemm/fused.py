@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.activation.fused import gated
-from partita_kernels.activation.reference import CLAMPED, halves
+from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.fused import quantize
 from partita_kernels.gemm import reference
 from partita_kernels.gemm.choice import dense_kernel, resident_splits
@@ -97,13 +97,11 @@ def matmul(
 def _multiply(
     x: Activations, weight: Matrix, bias: Tensor | None, kind: Kind, activation: str | None = None
 ) -> Tensor | None:
-    """[tokens, partials, outputs]; None where cuBLAS is faster, or the gate cannot be fused."""
+    """[tokens, partials, outputs]; None where cuBLAS is faster."""
     tokens, precise = x.tokens, kind == "precise"
     kernel = dense_kernel(tokens, weight, kind, bias is not None)
     if kernel == "vectors":
         return vector_matmul(x, weight, bias, activation, precise)[:, None]
-    if kernel == "pipeline" and activation == CLAMPED:  # it cannot clamp, so that runs apart
-        return None
     if x.codes is None:
         x = quantize(x.operand("plain"), weight.encoding)
     if kernel == "resident":

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.activation.reference import CLAMPED, halves
+from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.fused import quantize
 from partita_kernels.gemm import vector
 from partita_kernels.gemm.choice import expert_kernel
@@ -153,7 +153,7 @@ def run_experts(
 ) -> Tensor:
     tokens, choices = ids.shape
     kernel = expert_kernel(tokens, choices, gate_up, gated=True)
-    usual = halves(activation) == 2 and activation != CLAMPED and gate_up.bias is None
+    usual = halves(activation) == 2 and gate_up.bias is None
     unsuited = kernel == "pipeline" and not usual
     if unsuited or kernel != expert_kernel(tokens, choices, down, gated=False):
         kernel = "tiles"

@@ -11,6 +11,8 @@ from partita_kernels.launch import await_inputs, launch
 from partita_kernels.recurrent.interface import States, Work
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
+DECODE_TILE, CHUNK_TILE = (1, 512, 4), (16, 256, 4)  # tokens, channels and warps
+
 
 @dataclass(frozen=True)
 class _Variant:
@@ -25,10 +27,25 @@ class _Variant:
     whole_tiles: bool
 
 
+@triton.jit
+def _with_history(
+    inputs: tl.tuple, history: tl.tuple, tokens: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """Each tap's inputs, with those from before a sequence's first token filled in."""
+    filled = ()  # type: tuple
+    for tap in tl.static_range(V.taps):
+        own = inputs[tap]
+        for age in tl.static_range(tap, V.taps - 1):
+            own = tl.where(tokens + tap == age, history[age], own)
+        filled += (own,)
+    return filled
+
+
 # As `reference.convolve`, for a list of decodes or of chunks.
 #
 # Grid: (entries, cdiv(channels, block)). Only a sequence's first entry reads its history, and
-# that one also writes it, so programs never race. Every token adds its taps in one order.
+# that one also writes it, so programs never race. It is read while the kernel before still runs.
+# Every token adds its taps in one order.
 @triton.jit(do_not_specialize=PLACE)
 def _convolve(
     x: tl.tensor,
@@ -45,51 +62,66 @@ def _convolve(
     OVERLAP: tl.constexpr,
 ) -> None:
     PAST: tl.constexpr = V.taps - 1
-    await_inputs(OVERLAP)
     row, first, count, kept = load_entry(entries, tl.program_id(0))
     if count == 0:
+        await_inputs(OVERLAP)
         return
     place = slab, table, pages, first_plane, offset
     base, lanes = tl.program_id(1) * V.block, tl.arange(0, V.block)[None, :]
     channels, inside = base + lanes, base + lanes < V.channels
+    places, history, factors = (), (), ()  # type: tuple, tuple, tuple
+    for age in tl.static_range(PAST):
+        places += (locate(place, row, age * V.channels + base, lanes, inside, V),)
+        history += (tl.load(places[age], inside & (kept >= 0), 0.0),)
+    for tap in tl.static_range(V.taps):
+        factors += (tl.load(weight + tap * V.channels + channels, inside, 0.0),)
+    await_inputs(OVERLAP)
     x += first * V.stride + channels
+    latest = ()  # type: tuple
+    for age in tl.static_range(PAST):
+        source = kept - PAST + age
+        value = tl.load(x + source.to(tl.int64) * V.stride, inside & (source >= 0), 0.0)
+        for later in tl.static_range(age + 1, PAST):
+            value = tl.where(kept + age == later, history[later], value)
+        latest += (value,)
     for start in range(0, count, V.tokens):
         tokens = start + tl.arange(0, V.tokens)[:, None]
         live = inside & (tokens < count)
         total = tl.zeros((V.tokens, V.block), tl.float32)
         if bias is not None:
             total += tl.load(bias + channels, inside, 0.0)
+        inputs = ()  # type: tuple
         for tap in tl.static_range(V.taps):
             sources = tokens + tap - PAST
-            inputs = tl.load(x + sources * V.stride, live & ((sources >= 0) | (kept < 0)), 0.0)
-            if (kept >= 0) & (start + tap < PAST):
-                for age in tl.static_range(tap, PAST):
-                    old = locate(place, row, age * V.channels + base, lanes, inside, V)
-                    inputs = tl.where(tokens + tap == age, tl.load(old, inside), inputs)
-            factors = tl.load(weight + tap * V.channels + channels, inside, 0.0)
-            total = tl.fma(inputs.to(tl.float32), factors, total)
+            exists = live & ((sources >= 0) | (kept < 0))
+            inputs += (tl.load(x + sources * V.stride, exists, 0.0),)
+        if (kept >= 0) & (start < PAST):
+            inputs = _with_history(inputs, history, tokens, V)
+        for tap in tl.static_range(V.taps):
+            total = tl.fma(inputs[tap].to(tl.float32), factors[tap], total)
         tl.store(out + (first + tokens) * V.channels + channels, total * sigmoid(total), live)
     if kept > 0:
+        tl.debug_barrier()  # other threads may still read what this replaces
         for age in tl.static_range(PAST):
-            source = kept - PAST + age
-            if source >= 0:
-                value = tl.load(x + source.to(tl.int64) * V.stride, inside)
-            else:
-                old = locate(place, row, (kept + age) * V.channels + base, lanes, inside, V)
-                value = tl.load(old, inside)
-            tl.debug_barrier()  # other threads may still read what this replaces
-            tl.store(locate(place, row, age * V.channels + base, lanes, inside, V), value, inside)
+            tl.store(places[age], latest[age], inside)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: States, work: Work) -> Tensor:
     assert x.stride(1) == 1 and weight.is_contiguous() and history.slab.dtype == x.dtype
     taps, channels = weight.shape
     out = x.new_empty(x.shape)
-    for entries, tokens, block in ((work.decodes, 1, 512), (work.chunks, 16, 256)):
+    for entries, (tokens, block, warps) in ((work.decodes, DECODE_TILE), (work.chunks, CHUNK_TILE)):
         if entries is not None:
             variant = _Variant(
                 channels, x.stride(0), taps, tokens, block, **paging_of(history, block, channels)
             )
             tensors = (x, weight, bias, out, entries, *place_of(history))
-            launch(_convolve, (len(entries), triton.cdiv(channels, block)), *tensors, variant)
+            launch(
+                _convolve,
+                (len(entries), triton.cdiv(channels, block)),
+                *tensors,
+                variant,
+                num_warps=warps,
+                num_stages=1,
+            )
     return out

@@ -14,6 +14,8 @@ from partita_kernels.recurrent.interface import Decay, States, Tokens
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
 L2_EPS = tl.constexpr(interface.L2_EPS)
+OPTIONS = {}
+EVICT = ""
 TILE_VALUES = 4096  # of the state, in one program's registers
 
 
@@ -91,6 +93,7 @@ def _scan_tokens(
     pages: tl.tensor,
     first_plane: tl.tensor,
     offset: tl.tensor,
+    E: tl.constexpr,
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -101,7 +104,7 @@ def _scan_tokens(
         await_inputs(OVERLAP)
         return
     stored, inside = state_tile((slab, table, pages, first_plane, offset), row, head, first_row, V)
-    state = tl.load(stored, inside, 0.0).to(tl.float32)
+    state = tl.load(stored, inside, 0.0, eviction_policy=E).to(tl.float32)
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
     columns, rows = tl.arange(0, V.key_width)[None, :], first_row + tl.arange(0, V.value_block)
     key_at, value_at = head // V.sharing * V.key_dim + columns, head * V.value_dim + rows
@@ -127,10 +130,22 @@ def _scan_tokens(
         tl.store(out + token * (V.heads * V.value_dim) + value_at, result, rows < V.value_dim)
         state = state.to(slab.dtype.element_ty).to(tl.float32)
     if kept > 0:
-        tl.store(stored, state, inside)
+        tl.store(stored, state, inside, eviction_policy=E)
 
 
 def scan_tokens(x: Tokens, decay: Decay, states: States, entries: Tensor, out: Tensor) -> None:
     variant = Heads(**heads_of(x, states, max(1, TILE_VALUES // padded_width(states.shape[2]))))
     grid = (len(entries) * variant.heads * variant.value_blocks,)
-    launch(_scan_tokens, grid, *x, *decay, out, entries, *place_of(states), variant, num_stages=1)
+    launch(
+        _scan_tokens,
+        grid,
+        *x,
+        *decay,
+        out,
+        entries,
+        *place_of(states),
+        EVICT,
+        variant,
+        num_stages=1,
+        **OPTIONS,
+    )

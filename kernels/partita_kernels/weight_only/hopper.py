@@ -22,7 +22,6 @@ from partita_kernels.activation.fused import activate, activate_gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gluon import barriers, describe, tma_load
-from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.operands import Matrix
 from partita_kernels.weight_only import decoding
@@ -30,16 +29,20 @@ from partita_kernels.weight_only.decoding import CHUNK, RUN, assembly, scale_val
 from partita_kernels.weight_only.sorting import Sorted
 from partita_kernels.weight_only.tile import GemmVariant, variant_of
 
+_TO_BFLOAT16S, _TO_FLOAT16S = (
+    gl.constexpr(f"cvt.rn.{to}x2.f32 $0, $2, $1;") for to in ("bf16", "f16")
+)
 COPY_REGISTERS = gl.constexpr(24)
-WORKING_REGISTERS = 72  # of a thread that multiplies, beside its sums and its codes
+BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the memory set the pace
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Variant(GemmVariant):
     rows: int  # of weights in one product: 16 for each warp
-    sides: int  # products for each chunk: the gate's and up's, or those of adjacent rows
+    sides: int  # products for each chunk: of adjacent rows
     stages: int
     chunk_groups: int
+    ahead: int
 
 
 @gluon.constexpr_function
@@ -53,16 +56,39 @@ def _operand(rows: int, tokens: int) -> Any:
 
 
 @gluon.constexpr_function
+def _warp_rows(rows: int, each: int) -> list[list[int]]:
+    return [[each << bit, 0] for bit in range((rows // each).bit_length() - 1)]
+
+
+@gluon.constexpr_function
 def _by_chunk(rows: int) -> Any:
     """For [rows, 4]. The four threads that share a row each fetch the scales of one chunk."""
-    warps = [[16 << bit, 0] for bit in range((rows // 16).bit_length() - 1)]
     lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[8, 0]], lanes, warps, [], [rows, 4])
+    return gl.DistributedLinearLayout([[8, 0]], lanes, _warp_rows(rows, 16), [], [rows, 4])
+
+
+@gluon.constexpr_function
+def _half_operand(rows: int) -> Any:
+    """The gate's rows of an operand, or up's. A warp has eight of each."""
+    lanes = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[0, 1], [0, 8]], lanes, _warp_rows(rows, 8), [], [rows, 16])
 
 
 @gluon.constexpr_function
 def _word(bits: int) -> Any:
     return {8: gl.uint8, 16: gl.uint16, 32: gl.uint32}[bits]
+
+
+@gluon.constexpr_function
+def _boosted(wide_exponent: bool, boost: float) -> str:
+    """Makes up for the bias of two FP8 exponents in 16-bit floats, and multiplies by `boost`."""
+    name, bias, fraction_bits = ("bf16", 127, 7) if wide_exponent else ("f16", 15, 10)
+    powers = (bias - 7, int(boost).bit_length() - 1)
+    first, second = ((power + bias << fraction_bits) * 0x10001 for power in powers)
+    return (
+        f"{{ .reg .b32 t; mov.b32 t, {first}; mul.rn.{name}x2 $0, $1, t;"
+        f"mov.b32 t, {second}; mul.rn.{name}x2 $0, $0, t; }}"
+    )
 
 
 @gluon.constexpr_function
@@ -73,9 +99,11 @@ def _shuffle(lane: int) -> str:
 @gluon.jit
 def _lines(place: gl.tuple, SIDE: gl.constexpr, LAYOUT: gl.constexpr, P: gl.constexpr) -> gl.tensor:
     """A side's rows, counted through all experts. Past the matrix they repeat its last."""
-    first, apart, last = place
-    lines = first + SIDE * apart + gl.arange(0, P.rows, gl.SliceLayout(1, LAYOUT))
-    return gl.minimum(lines, last).to(gl.int64)
+    first, outputs, last = place
+    own = gl.arange(0, P.rows, gl.SliceLayout(1, LAYOUT))
+    if P.halves == 2:
+        own = own // 16 * 8 + own % 8 + own // 8 % 2 * outputs
+    return gl.minimum(first + SIDE * (P.rows // P.halves) + own, last).to(gl.int64)
 
 
 @gluon.jit
@@ -100,12 +128,39 @@ def _load_tables(weights: gl.tuple, place: gl.tuple, step: gl.tensor, P: gl.cons
 
 
 @gluon.jit
-def _of_chunk(values: gl.tensor, C: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """[rows, RUN], with column C of `values` in every column."""
+def _pair(low: gl.tensor, high: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    CODE: gl.constexpr = _TO_BFLOAT16S if gl.bfloat16 == KIND else _TO_FLOAT16S
+    return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.uint32, True, 1)
+
+
+@gluon.jit
+def _scale_pair(word: gl.tensor, J: gl.constexpr, KIND: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+    """The scales of run J % 2 and of the run two further on, in the halves of a word."""
+    word = word.to(gl.uint32)
+    if P.scales == "float":
+        return word
+    elif P.scales == "e8m0":
+        low, high = scale_values(word & 255, P), scale_values(word >> 8, P)
+        return _pair(low * P.boost, high * P.boost, KIND)
+    else:
+        WIDE: gl.constexpr = gl.bfloat16 == KIND
+        bits = (word >> 8 * (J % 2) & 0x007F007F) << (4 if WIDE else 7)
+        return gl.inline_asm_elementwise(
+            _boosted(WIDE, P.boost), "=r,r", [bits], gl.uint32, True, 1
+        )
+
+
+@gluon.jit
+def _of_chunk(
+    pairs: gl.tensor, C: gl.constexpr, J: gl.constexpr, KIND: gl.constexpr, P: gl.constexpr
+) -> gl.tensor:
+    """[P.rows, RUN], with the value for run J of chunk C in every column."""
+    OWNER: gl.constexpr = C - C % (P.group // CHUNK) if P.group > CHUNK else C
+    pairs = gl.inline_asm_elementwise(_shuffle(OWNER), "=r,r", [pairs], gl.uint32, True, 1)
+    values = (pairs >> 16 * (J // 2 * (P.chunk_groups > 1))).to(gl.uint16).to(KIND, bitcast=True)
     values = gl.join(values, values)
-    values = gl.join(values, values).permute((0, 3, 1, 2)).reshape((values.shape[0], RUN))
-    values = gl.convert_layout(values, LAYOUT, assert_trivial=True)
-    return gl.inline_asm_elementwise(_shuffle(C), "=r,r", [values], values.dtype, True, 2)
+    values = gl.join(values, values).permute((0, 3, 1, 2)).reshape((P.rows, RUN))
+    return gl.convert_layout(values, _operand(P.rows, P.m), assert_trivial=True)
 
 
 @gluon.jit
@@ -113,30 +168,42 @@ def _decode_chunk(
     words: gl.tensor, tables: gl.tuple, C: gl.constexpr, KIND: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
     """As `decoding.decode_run`, for all four runs of the step's chunk C."""
-    LAYOUT: gl.constexpr = words.type.layout
     WIDE: gl.constexpr = gl.bfloat16 == KIND
-    OWNER: gl.constexpr = C - C % (P.group // CHUNK) if P.group > CHUNK else C
+    OFFSET: gl.constexpr = -128.0 if WIDE else -1024.0
     runs = ()  # type: tuple
     for J in gl.static_range(4):
-        scales, zeros = tables[0].to(gl.uint32), tables[1].to(gl.uint32)
-        if P.scales == "float":
-            scales = (scales >> 16 * (J * P.chunk_groups // 4)).to(gl.uint16).to(KIND, bitcast=True)
-        else:
-            scales = scale_values(scales >> 8 * (J * P.chunk_groups // 4) & 255, P)
-            scales = (scales * P.boost).to(KIND)
         if P.has_zeros:
-            zeros = (zeros >> 8 * (J * P.chunk_groups // 4) & 255).to(gl.float32)
-            zeros = _of_chunk((-zeros - (128 if WIDE else 1024)).to(KIND), OWNER, LAYOUT)
+            zeros = tables[1].to(gl.uint32)
+            zeros = _of_chunk(
+                _pair(OFFSET - (zeros & 255), OFFSET - (zeros >> 8), KIND), C, J, KIND, P
+            )
         else:
-            zeros = gl.full(words.shape, -P.middle - (128 if WIDE else 1024), KIND, LAYOUT)
-        operands = [words, _of_chunk(scales, OWNER, LAYOUT), zeros]
+            zeros = gl.full(words.shape, OFFSET - P.middle, KIND, words.type.layout)
+        operands = [words, _of_chunk(_scale_pair(tables[0], J, KIND, P), C, J, KIND, P), zeros]
         runs += (
             gl.inline_asm_elementwise(
                 assembly(P.codes, WIDE, J), "=r,r,r,r", operands, zeros.dtype, True, 2
             ),
         )
     chunk = gl.join(gl.join(runs[0], runs[1]), gl.join(runs[2], runs[3])).permute((0, 3, 2, 1))
-    return gl.convert_layout(chunk.reshape((P.rows, CHUNK)), LAYOUT, assert_trivial=True)
+    return chunk.reshape((P.rows, CHUNK))
+
+
+@gluon.jit
+def _load_codes(
+    codes: gl.tensor, at: gl.tensor, PRODUCT: gl.constexpr, P: gl.constexpr
+) -> gl.tensor:
+    """[P.rows, RUN] words. A step's products go chunk by chunk, and within one side by side."""
+    FIRST: gl.constexpr = PRODUCT // P.sides * RUN
+    piece = (at * P.sides + PRODUCT % P.sides) * P.halves
+    if P.halves == 1:
+        return codes.index(piece).slice(FIRST, RUN, dim=1).load(_operand(P.rows, P.m))
+    else:
+        gate = codes.index(piece).slice(FIRST, RUN, dim=1).load(_half_operand(P.rows // 2))
+        up = codes.index(piece + 1).slice(FIRST, RUN, dim=1).load(_half_operand(P.rows // 2))
+        both = gl.join(gate, up).reshape((P.rows // 16, 8, RUN, 2)).permute((0, 3, 1, 2))
+        both = both.reshape((P.rows, RUN))
+        return gl.convert_layout(both, _operand(P.rows, P.m), assert_trivial=True)
 
 
 @gluon.jit
@@ -146,26 +213,67 @@ def _copy_codes(
     place, begin, at = work[0], work[2], turn % P.stages
     codes, _, full, _ = ring
     mbarrier.expect(full.index(at), P.sides * P.rows * P.k // 2 + 2 * P.m * P.k)
-    for SIDE in gl.static_range(P.sides):
-        corner = [place[0] + SIDE * place[1], (begin + turn) * (P.k // 4)]
-        tma_load(w, corner, full.index(at), codes.index(at * P.sides + SIDE))
+    for PIECE in gl.static_range(P.sides * P.halves):
+        line = place[0] + PIECE // P.halves * codes.shape[1] + PIECE % P.halves * place[1]
+        target = codes.index(at * (P.sides * P.halves) + PIECE)
+        tma_load(w, [line, (begin + turn) * (P.k // 4)], full.index(at), target)
+
+
+@gluon.jit
+def _prefetch(base: gl.tensor, work: gl.tuple, turn: gl.tensor, P: gl.constexpr) -> None:
+    place, _, begin, steps = work
+    if turn < steps:
+        LINES: gl.constexpr = P.ahead * P.k // 256
+        for FIRST in range(0, P.rows * P.sides * LINES, 32):
+            own = FIRST + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+            row = own // LINES
+            line = place[0] + row // P.halves + row % P.halves * place[1]
+            at = gl.minimum((begin + turn) * (P.k // 2) + own % LINES * 128, P.padded // 2 - 1)
+            pointers = base + gl.minimum(line, place[2]).to(gl.int64) * (P.padded // 2) + at
+            gl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1
+            )
 
 
 @gluon.jit
 def _copy(
-    x: gl.tensor, w: gl.tensor, work: gl.tuple, ring: gl.tuple, WAITS: gl.constexpr, P: gl.constexpr
+    base: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    work: gl.tuple,
+    ring: gl.tuple,
+    WAITS: gl.constexpr,
+    P: gl.constexpr,
 ) -> None:
     _, first, begin, steps = work
     _, tokens, full, free = ring
+    if P.ahead > 0:
+        _prefetch(base, work, 0, P)
     for turn in range(gl.minimum(P.stages, steps)):
+        if P.ahead > 0:
+            if turn % P.ahead == 0:
+                _prefetch(base, work, turn + P.ahead, P)
         _copy_codes(w, work, turn, ring, P)
     await_inputs(WAITS)
     for turn in range(steps):
         at = turn % P.stages
         if turn >= P.stages:
             mbarrier.wait(free.index(at), (turn // P.stages & 1) ^ 1)
+            if P.ahead > 0:
+                if turn % P.ahead == 0:
+                    _prefetch(base, work, turn + P.ahead, P)
             _copy_codes(w, work, turn, ring, P)
         tma_load(x, [first, (begin + turn) * P.k], full.index(at), tokens.index(at))
+
+
+@gluon.jit
+def _first_chunk(
+    tables: gl.tuple, turn: gl.tensor, steps: gl.tensor, ring: gl.tuple, P: gl.constexpr
+) -> gl.tensor:
+    codes, tokens, full, _ = ring
+    KIND: gl.constexpr = tokens.dtype
+    mbarrier.wait(full.index(turn % P.stages), turn // P.stages & 1, pred=turn < steps)
+    return _decode_chunk(_load_codes(codes, turn % P.stages, 0, P), tables[0], 0, KIND, P)
 
 
 @gluon.jit
@@ -174,33 +282,34 @@ def _multiply(
 ) -> gl.tuple:
     """Each side's [P.rows, M] sums, for the tile's first M tokens."""
     place, _, begin, steps = work
-    codes, tokens, full, free = ring
+    codes, tokens, _, free = ring
     KIND: gl.constexpr = tokens.dtype
+    PRODUCTS: gl.constexpr = P.k // CHUNK * P.sides
     totals = (gl.zeros([P.rows, M], gl.float32, _sums(P.rows, M)),) * P.sides
-    following = _load_tables(weights, place, begin, P)
-    # If the loop could be skipped, ptxas would wait for each product.
-    for turn in range(gl.maximum(steps, 1)):
-        at, tables = turn % P.stages, following
-        following = _load_tables(weights, place, begin + turn + 1, P)
-        mbarrier.wait(full.index(at), turn // P.stages & 1)
+    tables = _load_tables(weights, place, begin, P)
+    chunk = _first_chunk(tables, gl.to_tensor(0), steps, ring, P)
+    for turn in range(steps):
+        at, following = turn % P.stages, _load_tables(weights, place, begin + turn + 1, P)
         words = ()  # type: tuple
-        for AT in gl.static_range(P.k // CHUNK * P.sides):
-            side = codes.index(at * P.sides + AT % P.sides)
-            words += (side.slice(AT // P.sides * RUN, RUN, dim=1).load(_operand(P.rows, M)),)
-        for C in gl.static_range(P.k // CHUNK):
-            own = tokens.index(at).slice(0, M).slice(C * CHUNK, CHUNK, dim=1).permute((1, 0))
-            updated = ()  # type: tuple
-            for SIDE in gl.static_range(P.sides):
-                chunk = _decode_chunk(words[C * P.sides + SIDE], tables[SIDE], C, KIND, P)
-                started = warpgroup_mma(chunk, own, totals[SIDE], is_async=True)
-                updated += (warpgroup_mma_wait(1, deps=[started]),)
-                if C + SIDE == 0:  # the step before has been read
-                    mbarrier.arrive(free.index((turn + P.stages - 1) % P.stages), pred=turn > 0)
-            totals = updated
-    finished = ()  # type: tuple
-    for SIDE in gl.static_range(P.sides):
-        finished += (warpgroup_mma_wait(0, deps=[totals[SIDE]]),)
-    return finished
+        for PRODUCT in gl.static_range(1, PRODUCTS):
+            words += (_load_codes(codes, at, PRODUCT, P),)
+        for PRODUCT in gl.static_range(PRODUCTS):
+            if PRODUCT > 0:
+                own = tables[PRODUCT % P.sides]
+                chunk = _decode_chunk(words[PRODUCT - 1], own, PRODUCT // P.sides, KIND, P)
+            x = tokens.index(at).slice(0, M).slice(PRODUCT // P.sides * CHUNK, CHUNK, dim=1)
+            operand = gl.convert_layout(chunk, _operand(P.rows, M), assert_trivial=True)
+            started = warpgroup_mma(operand, x.permute((1, 0)), totals[0], is_async=True)
+            totals = totals[1:] + (warpgroup_mma_wait(1, deps=[started]),)  # noqa: RUF005
+        if M >= BUSY_TOKENS:
+            chunk = _first_chunk(following, turn + 1, steps, ring, P)
+        # ptxas loses track of the registers of a product that outlasts its turn of the loop.
+        finished = warpgroup_mma_wait(0, deps=totals)
+        totals, tables = (finished,) if P.sides == 1 else finished, following
+        mbarrier.arrive(free.index(at))
+        if M < BUSY_TOKENS:
+            chunk = _first_chunk(following, turn + 1, steps, ring, P)
+    return totals
 
 
 @gluon.jit
@@ -225,7 +334,8 @@ def _store(result: gl.tensor, results: gl.tuple, SIDE: gl.constexpr, P: gl.const
         result *= gl.load(pair_weights + targets, lanes < count, 0.0, cache_modifier=".cg")[None, :]
         targets = gl.load(pairs + targets, lanes < count, 0, cache_modifier=".cg")
     lines = out + targets.to(gl.int64) * (gl.num_programs(1) * outputs)
-    columns = column + SIDE * P.rows + gl.arange(0, P.rows, gl.SliceLayout(1, result.type.layout))
+    columns = column + gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))
+    columns += SIDE * result.shape[0]
     places = lines[None, :] + (gl.program_id(1) * outputs + columns)[:, None]
     inside = (lanes < count)[None, :] & (columns < outputs)[:, None]
     gl.store(places, result.to(out.dtype.element_ty), inside)
@@ -241,10 +351,12 @@ def _run_tile(
     P: gl.constexpr,
 ) -> None:
     totals = _multiply(operands[0], work, ring, M, P)
-    for SIDE in gl.static_range(P.sides // P.halves):
+    for SIDE in gl.static_range(P.sides):
         result = _finish(totals[SIDE], operands, work, SIDE, P)
         if P.halves == 2:
-            result = activate_gated(result, _finish(totals[1], operands, work, 1, P), P.activation)
+            both = result.reshape((P.rows // 16, 2, 8, M)).permute((0, 2, 3, 1))
+            gate, up = gl.split(both)
+            result = activate_gated(gate, up, P.activation).reshape((P.rows // 2, M))
         elif P.activation is not None:
             result = activate(result, P.activation)
         _store(result, results, SIDE, P)
@@ -297,10 +409,11 @@ def _packed_pipeline(
     begin = gl.program_id(1) * share
     steps = gl.maximum(gl.minimum(share, gl.cdiv(P.inputs, P.k) - begin), 1)  # further on lie zeros
     height = outputs * P.halves
-    apart = outputs if P.halves == 2 else P.rows
-    place = (expert * height + column, apart, (expert + 1) * height - 1)
+    place = (expert * height + column, outputs, (expert + 1) * height - 1)
     ring = (
-        gl.allocate_shared_memory(gl.int16, [P.stages * P.sides, P.rows, P.k // 4], w.layout),
+        gl.allocate_shared_memory(
+            gl.int16, [P.stages * P.sides * P.halves, P.rows // P.halves, P.k // 4], w.layout
+        ),
         gl.allocate_shared_memory(x.dtype, [P.stages, P.m, P.k], x.layout),
         barriers(P.stages, 1),  # full
         barriers(P.stages, 1),  # free
@@ -310,21 +423,14 @@ def _packed_pipeline(
     gl.warp_specialize(
         [
             (_compute, ((weights, bias), work, results, ring, P)),
-            (_copy, (x, w, work, ring, gl.constexpr(OVERLAP and not AWAITS_SORTING), P)),
+            (
+                _copy,
+                (weights[0], x, w, work, ring, gl.constexpr(OVERLAP and not AWAITS_SORTING), P),
+            ),
         ],
         [1],
         [COPY_REGISTERS],
     )
-
-
-def _registers(variant: _Variant, warps: int) -> int:
-    """A thread's at the launch: few enough for as many programs as an SM can otherwise hold."""
-    stage = variant.k * (variant.sides * variant.rows // 2 + 2 * variant.m)
-    needed = variant.sides * (variant.m // 2 + variant.k // 16) + WORKING_REGISTERS
-    groups = warps // 4
-    by_registers = 512 // (groups * needed + COPY_REGISTERS.value)
-    programs = min(by_registers, current_gpu().shared_bytes // (variant.stages * stage + 1024))
-    return min(512 // (max(1, programs) * (groups + 1)), 128 if groups == 1 else 168) // 8 * 8
 
 
 def pipelined_matmul(
@@ -344,6 +450,7 @@ def pipelined_matmul(
         rows=side_rows,
         sides=tiles.n * halves(activation) // side_rows,
         stages=tiles.stages,
+        ahead=tiles.span if tiles.swap else 0,
         chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
@@ -352,9 +459,12 @@ def pipelined_matmul(
     launch(
         _packed_pipeline,
         (row_tiles * triton.cdiv(outputs, tiles.n), tiles.splits),
-        *(describe(x, [tiles.m, tiles.k]), describe(words, [side_rows, tiles.k // 4])),
+        *(
+            describe(x, [tiles.m, tiles.k]),
+            describe(words, [side_rows // halves(activation), tiles.k // 4]),
+        ),
         *(decoding.tensors(weight), bias, out, *lists, row_tiles, len(x), outputs, variant),
         num_warps=tiles.warps,
-        maxnreg=_registers(variant, tiles.warps),
+        maxnreg=128 if tiles.warps == 4 else 168,  # two programs share an SM, or one has it
     )
     return out

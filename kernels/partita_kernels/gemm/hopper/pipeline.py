@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from partita_kernels.activation.fused import activate
+from partita_kernels.activation.fused import activate_gated
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
 from partita_kernels.gemm.grouping import Grouping, group_pairs
 from partita_kernels.gemm.hopper import units
@@ -137,15 +137,15 @@ def _sum_blocks(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
-def _activate(x: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def _gated(gate: gl.tensor, up: gl.tensor, V: gl.constexpr) -> gl.tensor:
     if V.activation == "silu":  # Triton's care for denormals would double the work after the loop
-        return x * gl.inline_asm_elementwise(
+        return gate * up * gl.inline_asm_elementwise(
             "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0;"  # the factor is -log2(e)
             "add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;",
-            "=f,f", [x], gl.float32, True, 1,
+            "=f,f", [gate], gl.float32, True, 1,
         )  # fmt: skip
     else:
-        return activate(x, V.activation)
+        return activate_gated(gate, up, V.activation)
 
 
 @gluon.jit
@@ -181,10 +181,10 @@ def _run_unit(
         _store(lines, left, lanes < count)
         _store(lines + BLOCK, right, lanes < count)
     elif out_scales is None:
-        _store(lines, _activate(left, V) * right, lanes < count)
+        _store(lines, _gated(left, right, V), lanes < count)
     else:
         gains = gl.load(pair_weights + pairs, scale_lanes < count, 0.0)
-        inner = _activate(left, V) * right
+        inner = _gated(left, right, V)
         scales = gl.maximum(gl.max(gl.abs(inner), 1), SMALLEST_AMAX) / 448.0
         _store(lines, inner * (1.0 / scales)[:, None], lanes < count)
         places = (first + scale_lanes) * V.columns + column // BLOCK

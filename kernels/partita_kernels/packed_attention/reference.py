@@ -1,5 +1,3 @@
-"""Attention in both directions within each of several sequences that lie end to end."""
-
 import itertools
 from typing import NamedTuple, Self
 
