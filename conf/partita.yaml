@@ -77,6 +77,7 @@ parallel:
   redundant_experts: 0   # further copies of the busiest experts, in each layer
   expert_counts: null    # a file saved from /expert_counts, to place the experts by
   share_device: false    # let ranks share a GPU; for testing, since it is slow
+  all_reduce: auto       # of small steps; auto: whichever is faster at start-up
 
 scheduler:
   max_batch_tokens: null  # tokens in one step; null: 8192 on a GPU, 512 on the CPU

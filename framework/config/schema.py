@@ -12,6 +12,7 @@ from framework.errors import ConfigError
 
 Device = Literal["auto", "cpu", "cuda"]
 Routing = Literal["prefix_aware", "round_robin", "shortest_queue"]
+AllReduce = Literal["auto", "triton", "nccl"]
 Eviction = Literal["lru", "lfu"]
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 QueueOrder = Literal["fcfs", "longest_prefix"]
@@ -116,6 +117,7 @@ class ParallelConfig(Declared, frozen=True, kw_only=True):
     redundant_experts: Annotated[int, Meta(ge=0, le=2**31 - 1)]
     expert_counts: Text | None
     share_device: bool
+    all_reduce: AllReduce
 
 
 class Gpu(Section, frozen=True, kw_only=True):

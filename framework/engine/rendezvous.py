@@ -50,6 +50,7 @@ def _take_device(assignment: Assignment) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     if plan.parallel.share_device:  # NCCL refuses two ranks on a GPU unless they seem far apart
         os.environ["NCCL_HOSTID"] = f"partita-rank-{assignment.rank}"
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     share = len(assignment.neighbours)
     if plan.device == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:

@@ -133,6 +133,11 @@ def _start_on_gpu(
         logger.warning("cache_dir %s cannot be written to, so new kernels are not shared", folder)
     free_at_start = torch.cuda.mem_get_info()[0]
     runner = build_runner(plan, device, group, padded=plan.padded_steps, world=world)
+    if world and world.stage_ranks:
+        from framework.parallel.all_reduce import prove_all_reduce
+
+        group.fused = prove_all_reduce(world.stage_ranks, plan, device)
+        watch.lap("all-reduce")
     name, quiet = torch.cuda.get_device_name(device), bool(world and world.rank)
 
     def fill() -> None:

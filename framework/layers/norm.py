@@ -46,7 +46,8 @@ class WeightlessNorm(NormLayer):
 
 class Boundary:
     """Sums a branch's partials over experts and ranks, adds them to the residual, and emits the
-    norm in the form that the next branch wants. On one rank that is a single kernel."""
+    norm in the form that the next branch wants. That is a single kernel on one rank, and in a
+    small step on several."""
 
     def __init__(self, before: Block, norm: Norm | None, context: Context) -> None:
         """With no `norm`, a pipeline stage ends here, or the next branch reads the residual."""
@@ -66,7 +67,11 @@ class Boundary:
         return self._context.group.all_reduce(summed)[:, None]
 
     def __call__(self, partials: Tensor, residual: Tensor, **wanted: Any) -> Activations:
-        context, partials = self._context, self.reduced(partials)
+        context, norm, fused = self._context, self.norm, self._context.group.fused
+        if fused and self._reduces and norm and not self._output_norm and fused.takes(partials):
+            how = {"gain": self._gain, "scalar": self._scalar, "offset": norm.spec.offset}
+            return fused.add_norm(partials, residual, norm.weight, norm.spec.eps, **how, **wanted)
+        partials = self.reduced(partials)
         if self._output_norm:
             partials = self._output_norm(partials).operand("plain")[:, None]
         if self.norm:

@@ -21,6 +21,8 @@ class DistributedGroup(Group):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         x = x.contiguous()
+        if (fused := self.fused) and x.ndim == 2 and x.dtype == fused.dtype and fused.takes(x):
+            return fused.sum(x[:, None])
         dist.all_reduce(x, group=self._ranks)
         return x
 

@@ -1,14 +1,20 @@
 """The ranks that split each layer between them."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
 from framework.architecture import Shard
+
+if TYPE_CHECKING:  # it imports Triton
+    from partita_kernels.all_reduce.fused import FusedAllReduce
 
 
 class Group:
     """One rank alone: its collectives have nothing to exchange."""
 
     shard = Shard()
+    fused: "FusedAllReduce | None" = None  # for small steps, if start-up has chosen it
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over ranks. `x` may be overwritten."""

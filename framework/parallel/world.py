@@ -8,6 +8,7 @@ import torch.distributed as dist
 from framework.parallel.collectives import DistributedGroup, Pipe
 from framework.parallel.group import Group
 from framework.parallel.hosts import Meeting, Wire
+from framework.parallel.stage_ranks import StageRanks
 from framework.planner.plan import Plan
 
 # Ranks may wait long for one that downloads. It is the supervisor that notices a stuck rank.
@@ -26,6 +27,7 @@ class World:
         self.everyone = Meeting(dist.group.WORLD)
         self.replica: Meeting
         self.group = Group()  # the ranks of this stage
+        self.stage_ranks: StageRanks | None = None  # the same ranks, for start-up
         self.orders: dict[int, Wire] = {}  # by stage: from the lead to its ranks
         self.results: Wire | None = None  # from the last stage's first rank to the lead
         self.inlet: Pipe | None = None
@@ -38,8 +40,12 @@ class World:
             if ranks := self._connect(range(lead, lead + pp * tp)):
                 self.replica = Meeting(ranks)
             for stage, members in enumerate(stages):
-                if ranks := self._connect(members, backend):
+                ranks = self._connect(members, backend)
+                if ranks:
                     self.group = DistributedGroup(ranks)
+                if parallel.all_reduce != "nccl" and (hosts := self._connect(members)):
+                    assert ranks
+                    self.stage_ranks = StageRanks(ranks, Meeting(hosts), store)
                 if parallel.mode != "dp_attention" and (ranks := self._connect([lead, *members])):
                     self.orders[stage] = Wire(ranks, lead)
             if ranks := self._connect([lead, stages[-1][0]]):

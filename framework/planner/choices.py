@@ -7,6 +7,7 @@ from msgspec import structs
 from framework.architecture import Shard
 from framework.config.schema import Config
 from framework.errors import ConfigError
+from framework.planner.all_reduce import choose_all_reduce
 from framework.planner.backends import Needs, choose_backend, choose_ops
 from framework.planner.cache_layout import choose_groups, stage_caches
 from framework.planner.caching import choose_policy
@@ -53,6 +54,9 @@ class Choices:
         max_len, scheduler = self._max_len(), self._scheduler()
         cache = self._cache(parallel, max_len)
         self._check_pool(cache, scheduler.max_batch_tokens)
+        backends = self._backends(layout, cache, parallel)
+        parallel, reasons = choose_all_reduce(config, parallel, self.hardware, backends["ops"])
+        self.reasons |= reasons
         return Plan(
             checkpoint=self.source.checkpoint,
             # The preset's own path, so that clients need not change with `quant`.
@@ -63,7 +67,7 @@ class Choices:
             seed=config.seed,
             cache_dir=config.cache_dir,
             quantization=layout.quantization,
-            **self._backends(layout, cache, parallel),
+            **backends,
             max_len=max_len,
             cache=cache,
             scheduler=scheduler,

@@ -11,7 +11,7 @@ from msgspec import Struct
 from framework.architecture import Architecture, Draft, ModelConfig, Projection
 from framework.architecture.heads import with_head
 from framework.arithmetic import cdiv
-from framework.config.schema import Eviction, QueueOrder, Routing, WritePolicy
+from framework.config.schema import AllReduce, Eviction, QueueOrder, Routing, WritePolicy
 from framework.control import ExpertCounts
 from framework.planner.storage import Storage
 from framework.spec.wrappers import DECODER
@@ -207,6 +207,7 @@ class ParallelPlan(Struct, frozen=True, kw_only=True):
     redundant_experts: int = 0
     expert_counts: ExpertCounts | None = None
     share_device: bool = False
+    all_reduce: AllReduce = "nccl"  # "auto" stays: only the ranks can time the two
 
     @property
     def ranks(self) -> int:

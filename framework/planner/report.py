@@ -112,6 +112,7 @@ def _choice_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
         "dtype": plan.dtype,
         "quant": plan.quantization.name,
         **_parallel_choices(plan.parallel),
+        "parallel.all_reduce": plan.parallel.all_reduce,
         "ops": plan.ops.name,
         "attention": plan.attention.name,
         "moe": plan.moe.name,

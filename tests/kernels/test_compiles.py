@@ -342,6 +342,28 @@ def test_block_sparse_attention_fits_its_gpu(sm):
     assert {"_score_blocks", "_merge_blocks", "_attend_blocks", "_join_parts"} <= set(names)
 
 
+def compile_all_reduce(sm):
+    from partita_kernels.all_reduce.fused import FusedAllReduce, inbox_shape
+    from partita_kernels.compiling import compile_for
+    from partita_kernels.launch import precompiling, why_too_large
+
+    compile_for(STAND_INS[int(sm)])
+    with torch.device("meta"), precompiling() as kernels:
+        x = torch.empty(2, 3, 7168, dtype=torch.bfloat16)
+        end = FusedAllReduce.over([x.new_empty(inbox_shape(8, 2, 7168))] * 8, 0, 1.0)
+        end.add_norm(x, x.new_empty(2, 7168), x[0, 0], 1e-6, scalar=x[0, 0], encoding="int8")
+        end.sum(x.float())
+    loads = [kernel.asm["ptx"].count("ld.volatile.global.v4") for kernel in kernels]
+    return loads, why_too_large(kernels)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@pytest.mark.parametrize("sm", [90, *(wide(sm) for sm in GPUS if sm != 90)])
+def test_the_all_reduce_polls_each_rank_once_in_wide_loads(sm):
+    """Were a load repeated, one copy could miss a row that the other had seen arrive."""
+    assert in_compiling_process(compile_all_reduce, sm) == [[16, 16], None]
+
+
 def parse_in_threads():
     """Garbage whose finaliser lets another thread in, in the middle of a parse."""
     from partita_kernels.gemm.tile import tile_matmul
