@@ -1,16 +1,15 @@
 """SmolLM2 on the CPU beside llama.cpp's server, both with float32 weights and the same threads.
 
-    python benchmarks/cpu_peer.py TOOLS --llama-server PATH [--rounds 5] [override ...]
+    python benchmarks/cpu_peer.py --llama-server PATH [--rounds 5] [override ...]
 
-TOOLS holds loadgen.py. The GGUF file is written from our checkpoint, with the `gguf` package. The
-servers take turns, so that a change in the machine's speed falls on both.
+The GGUF file is written from our checkpoint, with the `gguf` package. The servers take turns,
+so that a change in the machine's speed falls on both.
 """
 
 import argparse
 import json
 import operator
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,14 +17,15 @@ from statistics import median
 
 import gguf
 from safetensors.torch import load_file
-from serving import PORT, ROOT, server, started
+from serving import PORT, ROOT, rates, run_workload, server, started, workload_of
 
 sys.path.insert(0, str(ROOT))
 
 from framework.checkpoint import fetch_metadata, fetch_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATES = {"single": "output_tok_s", "batch": "output_tok_s", "prefill": "prompt_tok_s"}
+# Clients, requests, prompt tokens and output tokens, divided for a CPU.
+SIZES = {"single": (1, 3, 64, 64), "batch": (32, 64, 32, 64), "prefill": (2, 4, 1024, 1)}
 
 
 def write_gguf(path: Path) -> None:
@@ -56,17 +56,17 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
-def rates(tools: Path, folder: Path) -> dict[str, float]:
-    options = [f"--port={PORT}", "--small", f"--workloads={','.join(RATES)}"]
-    command = [sys.executable, tools / "loadgen.py", *options, f"--json={folder / 'result.json'}"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    result = json.loads((folder / "result.json").read_text())
-    return {workload: result[workload][rate] for workload, rate in RATES.items()}
+def measure() -> dict[str, float]:
+    keys = ("clients", "requests", "prompt_tokens", "output_tokens")
+    result = {}
+    for name, sizes in SIZES.items():
+        small = [f"workload.{key}={size}" for key, size in zip(keys, sizes, strict=True)]
+        result[name] = run_workload(workload_of(name, small))
+    return rates(result)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tools", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--threads", default=str(os.cpu_count()))
@@ -81,11 +81,11 @@ def main() -> None:
         overrides, ours, peer = ["device=cpu", "dtype=float32", *args.overrides], [], []
         for _ in range(args.rounds):
             with started(command, folder / "peer.log", PORT):
-                peer.append(rates(args.tools, folder))
+                peer.append(measure())
             with server(overrides, folder / "ours.log"):
-                ours.append(rates(args.tools, folder))
+                ours.append(measure())
             print("Partita", ours[-1], "llama.cpp", peer[-1], file=sys.stderr, flush=True)
-    for workload in RATES:
+    for workload in SIZES:
         found, rival = ([each[workload] for each in rounds] for rounds in (ours, peer))
         ratios = list(map(operator.truediv, found, rival))
         print(

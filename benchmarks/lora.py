@@ -1,25 +1,23 @@
 """The `chat` workload spread over eight rank-16 adapters, against the same model without LoRA.
 
-    python benchmarks/lora.py TOOLS model.path=<8b> [--backend triton] [override ...]
+    python benchmarks/lora.py model.path=<8b> [--backend triton] [override ...]
 
-TOOLS holds loadgen.py. The adapters are random, and change every attention and MLP projection.
+The adapters are random, and change every attention and MLP projection.
 Both servers are up at once, each with a pool of 65,536 tokens, and are measured in turn.
 """
 
 import argparse
-import asyncio
 import itertools
 import json
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
-from serving import PORT, ROOT, server
+from serving import PORT, ROOT, run_workload, server, workload_of
 
 sys.path.insert(0, str(ROOT))
 
@@ -40,27 +38,21 @@ def write_adapter(overrides: list[str], folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": RANK}))
 
 
-def throughput(loadgen, workload, port: int, adapters: list[str]) -> float:
-    complete, names = loadgen.complete, itertools.cycle(adapters or [None])
-    loadgen.complete = lambda http, model, request: complete(http, next(names) or model, request)
-    for each in (replace(workload, requests=workload.clients, output=16), workload):
-        requests = loadgen.draw_requests(each, f"chat-{each.requests}")
-        timings = asyncio.run(loadgen.drive(f"http://127.0.0.1:{port}", each.clients, requests))
-    loadgen.complete = complete
-    return loadgen.summarize(timings)["output_tok_s"]
+def throughput(overrides: list[str], port: int, adapters: list[str]) -> float:
+    """A short pass first brings the adapters into their slots."""
+    for warm_up in (["workload.requests=32", "workload.output_tokens=16"], []):
+        workload = workload_of("chat", [*overrides, *warm_up])
+        for request, adapter in zip(workload.requests, itertools.cycle(adapters), strict=False):
+            request.fields["model"] = adapter
+        result = run_workload(workload, port)
+    return result["output_tok_s"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tools")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--backend", default="triton")
-    parser.add_argument("--small", action="store_true", help="loadgen's workload for a CPU")
     args = parser.parse_intermixed_args()
-    sys.path.insert(0, args.tools)
-    import loadgen
-
-    workload = (loadgen.SMALL_WORKLOADS if args.small else loadgen.WORKLOADS)["chat"]
     common = ["model.max_len=2048", "cache.pool_tokens=65536", *args.overrides]
     names = [f"adapter{index}" for index in range(ADAPTERS)]
     with ExitStack() as stack:
@@ -73,8 +65,8 @@ def main() -> None:
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(stack.enter_context, servers))
-        plain = throughput(loadgen, workload, PORT, [])
-        mixed = throughput(loadgen, workload, PORT + 1, names)
+        plain = throughput(args.overrides, PORT, [])
+        mixed = throughput(args.overrides, PORT + 1, names)
     print(f"tokens/s: {plain:,.0f} without LoRA, {mixed:,.0f} with adapters ({mixed / plain:.1%})")
 
 

@@ -7,3 +7,5 @@ output_tokens: 256   # the mean; in a file, for the lines that set no max_tokens
 prefix_tokens: 0     # shared within each of eight groups of requests
 spread: 0.5          # lengths are uniform within this share of their mean
 path: null           # the JSONL file of workload=file
+turns: null          # each request is sent so often, about 512 tokens longer each time; null: once
+fields: null         # laid over each drawn request, as in workload.fields.top_k=20

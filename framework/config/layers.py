@@ -22,6 +22,7 @@ OPEN_MAPPINGS = (
     "task.reference.",
     "lora.adapters.",
     "quant.modules.",
+    "workload.fields.",
 )
 # In the schema, but only in some options' files.
 OPTIONAL_KEYS = ("hardware.gpu", "model.preset.quantized")

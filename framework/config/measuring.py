@@ -1,6 +1,6 @@
 """The keys of a measurement: its workload, and the limits that it is held to."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -19,6 +19,8 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
     prefix_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)]
     spread: Share
     path: Text | None
+    turns: Count | None = None
+    fields: dict[str, Any] | None = None
 
 
 class SloConfig(Section, frozen=True, kw_only=True):

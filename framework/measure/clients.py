@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from http import HTTPStatus
-from itertools import repeat
+from itertools import chain, repeat
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -54,6 +54,9 @@ class _Call(NamedTuple):
     due: float | None  # seconds after the start; None: when a client is free
 
 
+_Conversation = list[_Call]  # one client sends them in turn
+
+
 def send(
     endpoint: Endpoint,
     model: str,
@@ -65,17 +68,22 @@ def send(
     allow_many_connections()
     streamed = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     bodies = (msgspec.json.encode(streamed | each.fields) for each in requests)
-    calls = list(map(_Call, requests, bodies, arrivals or repeat(None)))
-    in_flight = len(calls) // 2 if arrivals else min(clients, len(calls))
+    conversations: list[_Conversation] = []
+    for call in map(_Call, requests, bodies, arrivals or repeat(None)):
+        if call.request.follows:
+            conversations[-1].append(call)
+        else:
+            conversations.append([call])
+    in_flight = len(conversations) // 2 if arrivals else min(clients, len(conversations))
     count = min(in_flight // CLIENTS_PER_PROCESS, (os.cpu_count() or 1) // 2)
     if count < 2:
-        return uvloop.run(_drive(endpoint, calls, clients, time.monotonic()))
+        return uvloop.run(_drive(endpoint, conversations, clients, time.monotonic()))
     context, start = multiprocessing.get_context("fork"), time.monotonic() + FORK_SECONDS
     with ExitStack() as stack:
         readers = []
         for index in range(count):
             reader, writer = context.Pipe(duplex=False)
-            share = endpoint, calls[index::count], len(range(index, clients, count)), start
+            share = endpoint, conversations[index::count], len(range(index, clients, count)), start
             worker = context.Process(target=_work, args=(os.getpid(), writer, *share))
             worker.start()
             writer.close()
@@ -93,22 +101,24 @@ def _work(
     parent: int,
     pipe: Connection,
     endpoint: Endpoint,
-    calls: list[_Call],
+    conversations: list[_Conversation],
     clients: int,
     start: float,
 ) -> None:
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
-    pipe.send_bytes(msgspec.msgpack.encode(uvloop.run(_drive(endpoint, calls, clients, start))))
+    pipe.send_bytes(
+        msgspec.msgpack.encode(uvloop.run(_drive(endpoint, conversations, clients, start)))
+    )
 
 
 async def _drive(
-    endpoint: Endpoint, calls: list[_Call], clients: int, start: float
+    endpoint: Endpoint, conversations: list[_Conversation], clients: int, start: float
 ) -> list[Timing]:
     timings = []
 
-    async def client(turns: Iterator[_Call]) -> None:
-        for call in turns:
+    async def client(queue: Iterator[_Conversation]) -> None:
+        for call in chain.from_iterable(queue):
             if call.due is not None:
                 await asyncio.sleep(start + call.due - time.monotonic())
             # From when it was due, so that a late sender cannot hide a queue.
@@ -121,8 +131,12 @@ async def _drive(
         headers=endpoint.headers(),
     ) as session:
         await asyncio.sleep(start - time.monotonic())
-        closed_loop = calls[0].due is None
-        queues = [iter(calls)] * clients if closed_loop else [iter([call]) for call in calls]
+        closed_loop = conversations[0][0].due is None
+        queues = (
+            [iter(conversations)] * clients
+            if closed_loop
+            else [iter([each]) for each in conversations]
+        )
         await asyncio.gather(*map(client, queues))
     return timings
 

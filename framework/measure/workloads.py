@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
+from msgspec import structs
+
 from framework.config.measuring import WorkloadConfig
 from framework.errors import ConfigError
 from framework.files import read_jsonl
@@ -17,8 +19,10 @@ logger = logging.getLogger(__name__)
 
 ORDINARY_TOKENS = range(300, 32000)  # in every common vocabulary, and special in none
 PREFIX_GROUPS = 8
-WARM_UP_TOKENS = 16
+TURN_TOKENS = 512  # the mean of what each later turn adds to its prompt
+WARM_UP_TOKENS, WARM_UP_TURNS = 16, 2
 LINE_FORMS = '{"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
+CLOSED_LOOP = "{} cannot be combined with workload.turns, since a turn waits for the one before"
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
 # Labels, and what the benchmark sets itself.
 UNSENT_FIELDS = {"id", "custom_id", "metadata", "user", "model", "stream", "stream_options"}
@@ -27,12 +31,17 @@ SENT_FIELDS = {
     *Chat.__struct_fields__,
     *("prompt", "response_format", "reasoning_effort", "logprobs", "top_logprobs"),
 } - UNSENT_FIELDS
+DRAWN_FIELDS = {"prompt", "messages", *LENGTH_FIELDS}
+# Under ignore_eos, these leave a reply at its full length.
+NEUTRAL_FIELDS = {"prompt", "max_tokens", "ignore_eos", "temperature", "top_p", "top_k"}
+NEUTRAL_FIELDS |= {"presence_penalty", "logit_bias", "logprobs"}
 
 
 @dataclass(frozen=True)
 class Request:
     fields: dict[str, Any]  # of an OpenAI completion or chat
     place: str  # names it in an error
+    follows: bool = False  # a later turn, which the client of the request before it sends
 
     @property
     def route(self) -> str:
@@ -41,7 +50,7 @@ class Request:
     @property
     def forced_tokens(self) -> int | None:
         """The length of the reply, when nothing may end it early."""
-        plain = self.fields.keys() <= {"prompt", "max_tokens", "temperature", "top_p", "ignore_eos"}
+        plain = self.fields.keys() <= NEUTRAL_FIELDS
         return self.fields["max_tokens"] if plain and self.fields.get("ignore_eos") else None
 
 
@@ -67,10 +76,15 @@ class Workload:
 
     def warm_up(self) -> list[Request]:
         config = self.config
-        count = min(config.clients, len(self.requests))
-        if self.is_synthetic:
-            return [_shortened(each) for each in self._draw(config, f"warm-{self._seed}", count)]
-        return [_shortened(each) for each in self.requests[:count]]
+        if not self.is_synthetic:
+            return [_shortened(each) for each in self.requests[: config.clients]]
+        brief = structs.replace(
+            config,
+            requests=min(config.clients, config.requests or config.clients),
+            output_tokens=min(config.output_tokens, WARM_UP_TOKENS),
+            turns=min(config.turns or 1, WARM_UP_TURNS),
+        )
+        return self._draw(brief, f"warm-{config.name}-{self._seed}")
 
     def unseen(self, requests: list[Request]) -> list[Request]:
         """Drawn requests with other tokens, for a server whose cache cannot be flushed."""
@@ -99,12 +113,17 @@ class Workload:
         later = sorted(generator.uniform(0, count / rate) for _ in range(count - 1))
         return [0.0, *later]
 
-    def _draw(self, config: WorkloadConfig, seed: str, count: int | None = None) -> list[Request]:
+    def _draw(self, config: WorkloadConfig, seed: str) -> list[Request]:
         if config.prompt_tokens is None or config.requests is None:
             raise ConfigError(
                 f"workload={config.name} needs workload.path=<file.jsonl>, or both "
                 "workload.prompt_tokens and workload.requests"
             )
+        if (config.turns or 1) > 1 and config.rate:
+            raise ConfigError(CLOSED_LOOP.format("workload.rate"))
+        extra = {key: value for key, value in (config.fields or {}).items() if value is not None}
+        if unsent := sorted(extra.keys() - (SENT_FIELDS - DRAWN_FIELDS)):
+            raise ConfigError(f"workload.fields.{unsent[0]} is not a field that a workload can set")
         generator = random.Random(seed)
 
         def tokens(count: int) -> list[int]:
@@ -114,12 +133,14 @@ class Workload:
             return max(1, round(mean * generator.uniform(1 - config.spread, 1 + config.spread)))
 
         prefixes = [tokens(config.prefix_tokens) for _ in range(PREFIX_GROUPS)]
-        sampling = {"temperature": 1.0, "top_p": 1.0, "ignore_eos": True}
+        sampling = {"temperature": 1.0, "top_p": 1.0, "ignore_eos": True} | extra
         requests = []
-        for _ in range(count or config.requests):
-            prompt = generator.choice(prefixes) + tokens(around(config.prompt_tokens))
-            fields = {"prompt": prompt, "max_tokens": around(config.output_tokens), **sampling}
-            requests.append(Request(fields, f"workload={config.name}"))
+        for _ in range(config.requests):
+            prompt = generator.choice(prefixes)
+            for turn in range(config.turns or 1):
+                prompt = prompt + tokens(around(TURN_TOKENS if turn else config.prompt_tokens))
+                fields = {"prompt": prompt, "max_tokens": around(config.output_tokens), **sampling}
+                requests.append(Request(fields, f"workload={config.name}", follows=turn > 0))
         return requests
 
 
@@ -136,6 +157,8 @@ def _read(config: WorkloadConfig, adapters: Collection[str]) -> list[Request]:
             "workload.path goes with workload=file, and without workload.prompt_tokens, "
             "workload.prefix_tokens or workload.spread"
         )
+    if config.turns or config.fields:
+        raise ConfigError("workload.turns and workload.fields are for drawn requests, not a file")
     requests, unknown = [], set()
     for place, value in read_jsonl(config.path, "workload.path"):
         fields = _fields(value, place)

@@ -138,7 +138,7 @@ class Study:
         rankings: dict[object, Ranking] = {}
         for entry in sorted(self._entries, key=lambda each: each.config is None):
             if config := entry.config:
-                key = structs.replace(config.workload, **PACE), config.slo, config.input
+                key = repr(structs.replace(config.workload, **PACE)), config.slo, config.input
                 workload = config.workload.name if self._task == "bench" else None
                 ranking = rankings.setdefault(
                     key, Ranking(workload=workload, slo=config.slo, trials=[])

@@ -179,6 +179,8 @@ def _identity(config: Composed, plan: Plan | None, machine: tuple[str, int] | No
     # Nulls are left out, so that a later release's new keys need not void earlier trials.
     ignored = ("output", "cache._target_", "parallel._target_", *SECRET_KEYS)
     values = {k: v for k, v in leaves(as_values(config)) if v is not None and k not in ignored}
+    if config.parallel.all_reduce == "auto":  # a new key whose default is not null
+        del values["parallel.all_reduce"]
     paths = (config.input, config.workload.path, config.parallel.expert_counts)
     contents = [_hash_file(path) for path in paths if path]
     if plan is None:

@@ -19,7 +19,7 @@ from framework.measure.machine import count_gpus, describe_machine, gpu_bytes_in
 from framework.measure.results import Result
 from framework.measure.speed import Stopwatch
 from framework.measure.summary import summary
-from framework.measure.workloads import Workload
+from framework.measure.workloads import CLOSED_LOOP, Workload
 from framework.planner.plan import Plan
 from framework.planner.planning import make_plan
 
@@ -53,6 +53,8 @@ class Benchmark:
         check_distinct(config.output, config.input, config.workload.path)
         if options.find_rate and not config.slo.limits_latency:
             raise ConfigError("task.find_rate=true needs a target, such as slo.ttft_ms=500")
+        if options.find_rate and (config.workload.turns or 1) > 1:
+            raise ConfigError(CLOSED_LOOP.format("task.find_rate=true"))
         implied = bool(config.slo.limits_accuracy or config.input or options.reference)
         if implied and options.accuracy is False:
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -126,6 +127,39 @@ def test_a_line_may_name_one_of_the_configs_adapters(peer, write):
     config = compose(["workload=file", f"workload.path={file}"])
     send(Endpoint(peer.url), "base", Workload(config.workload, 0, None, ["sql"]).requests, 1)
     assert [call["model"] for call in peer.calls] == ["sql", "base"]
+
+
+def test_a_turn_is_sent_once_the_one_before_has_ended(peer):
+    answered, early = set(), []
+
+    def answer(body):
+        prompt = tuple(body["prompt"])
+        earlier = [other for other in answered if prompt[: len(other)] == other]
+        early.append(len(earlier))
+        time.sleep(0.02)  # a free client would take the next turn meanwhile
+        answered.add(prompt)
+        return body["max_tokens"]
+
+    peer.answer = answer
+    fields = ("workload.fields.top_k=3", "workload.fields.temperature=0.5")
+    assert bench(peer, "workload.turns=3", *fields).load.requests == 18
+    assert sorted(early[-18:]) == [0] * 6 + [1] * 6 + [2] * 6
+    assert {(body["top_k"], body["temperature"]) for body in peer.passes[-1]} == {(3, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("workload=agent workload.rate=2", "workload.rate cannot be combined with workload.turns"),
+        ("workload=agent task.find_rate=true slo.ttft_ms=9", "find_rate=true cannot be combined"),
+        ("workload.fields.max_tokens=3", "workload.fields.max_tokens is not a field"),
+        ("workload.fields.topk=3", "workload.fields.topk is not a field"),
+        ("workload=file workload.path=p workload.prompt_tokens=null workload.turns=2", "a file"),
+    ],
+)
+def test_turns_and_fields_that_cannot_be_honoured_are_refused(peer, overrides, cause):
+    with pytest.raises(ConfigError, match=cause):
+        bench(peer, *overrides.split())
 
 
 def test_overload_is_counted(peer):

@@ -31,13 +31,18 @@ def workload(*overrides, vocabulary=None):
         ("batch", (256, 768, 196188, 198180)),
         ("prefix", (64, 256, 819357, 32034)),
         ("prefill", (8, 32, 131072, 32)),
+        ("long", (3, 6, 166188, 566)),
+        ("agent", (8, 64, 602932, 6027)),
+        ("penalty", (96, 96, 27538, 37335)),
+        ("logprobs", (48, 96, 19363, 11251)),
+        ("grammar", (48, 96, 18774, 10680)),
     ],
 )
 def test_a_standard_workload_never_changes(name, shape):
     """Figures of different releases, and of other servers, must stay comparable."""
     drawn = workload(f"workload={name}")
     prompt = sum(len(each.fields["prompt"]) for each in drawn.requests)
-    output = sum(each.forced_tokens for each in drawn.requests)
+    output = sum(each.fields["max_tokens"] for each in drawn.requests)
     assert (drawn.config.clients, len(drawn.requests), prompt, output) == shape
 
 
