@@ -33,7 +33,7 @@ ONE_RANK = {
     "num_hidden_layers": 16,
     "vocab_size": 32320,
 }
-# Where Qwen/Qwen3-14B's config.json differs from Qwen3-8B's.
+# Qwen3-14B's sizes, over those of Qwen3-8B.
 QWEN3_14B = {
     "hidden_size": 5120,
     "intermediate_size": 17408,

@@ -69,8 +69,8 @@ class Boundary:
     def __call__(self, partials: Tensor, residual: Tensor, **wanted: Any) -> Activations:
         context, norm, fused = self._context, self.norm, self._context.group.fused
         if fused and self._reduces and norm and not self._output_norm and fused.takes(partials):
-            how = {"gain": self._gain, "scalar": self._scalar, "offset": norm.spec.offset}
-            return fused.add_norm(partials, residual, norm.weight, norm.spec.eps, **how, **wanted)
+            wanted |= {"gain": self._gain, "scalar": self._scalar, "offset": norm.spec.offset}
+            return fused.add_norm(partials, residual, norm.weight, norm.spec.eps, **wanted)
         partials = self.reduced(partials)
         if self._output_norm:
             partials = self._output_norm(partials).operand("plain")[:, None]

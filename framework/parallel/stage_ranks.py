@@ -65,7 +65,7 @@ class StageRanks(NamedTuple):
             from torch.distributed import _symmetric_memory
 
             # Otherwise a rank that fails leaves the others waiting on the store.
-            usual = self.store.timeout
+            usual = self.store.timeout  # type: ignore[attr-defined]
             self.store.set_timeout(RENDEZVOUS)
             try:
                 handle = _symmetric_memory.rendezvous(own, self.devices)

@@ -41,7 +41,7 @@ def write(monkeypatch, tmp_path):
     ],
 )
 def test_a_checkpoint_loads_in_the_format_of_its_name(write, name):
-    plan = plan_for(write(name), "scheduler.max_running=1")
+    plan = plan_for(write(name), "scheduler.max_running=1", "model.max_len=64")
     formats = {"int8": "w8a8_int8", "int4": "w4a16", "fp8": "fp8_block", "20b": "mxfp4"}
     assert plan.quantization.name == formats.get(name.rpartition("-")[2], "none")
     (result,) = LocalEngine(plan).complete([[300, 301, 302]], 2)
