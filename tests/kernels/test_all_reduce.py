@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from framework.processes import import_path
 from framework.runner.graphs import Graphs
 from partita_kernels.activation_quant.reference import dequantize
 from partita_kernels.all_reduce import fused
@@ -16,7 +17,6 @@ from partita_kernels.all_reduce.fused import FusedAllReduce, inbox_shape
 from partita_kernels.launch import load_kernels, precompiling
 from partita_kernels.norm import reference
 from tests.parallel.all_reduce_rank import host_timer
-from tests.support.server import ROOT
 from tests.support.tensors import TOLERANCES, assert_close, assert_no_worse
 
 
@@ -150,8 +150,7 @@ def replay_out_of_step(streams, width=7168, replays=300, cases=13):
 @pytest.mark.gpu
 def test_2_4_and_8_ranks_replay_out_of_step():
     """In a process of its own: by default, streams may share a queue and block each other."""
-    path = os.pathsep.join((str(ROOT), str(ROOT / "kernels")))
-    environment = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "PYTHONPATH": path}
+    environment = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "PYTHONPATH": import_path()}
     command = [sys.executable, "-P", __file__]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr[-3000:]

@@ -25,11 +25,12 @@ from framework.factory.executor import build_executor
 from framework.logs import configure_logging
 from framework.parallel import all_reduce
 from framework.parallel.stage_ranks import StageRanks
+from framework.processes import import_path
 from partita_kernels.all_reduce import fused
 from partita_kernels.launch import survey
 from partita_kernels.operands import Activations
 from tests.support.engine import LocalEngine, plan_for, random_prompts
-from tests.support.server import ENVIRONMENT, PATIENCE, ROOT
+from tests.support.server import ENVIRONMENT, PATIENCE
 
 
 def host_timer():
@@ -39,7 +40,6 @@ def host_timer():
 
 def run_on_two_ranks(program, folder, *arguments):
     """Rank 0's log."""
-    path = os.pathsep.join((str(ROOT), str(ROOT / "kernels")))
     logs, processes = [folder / f"{rank}.log" for rank in range(2)], []
     with socket.create_server(("127.0.0.1", 0)) as listener:
         place = (listener.getsockname()[1], listener.fileno(), folder)
@@ -49,7 +49,7 @@ def run_on_two_ranks(program, folder, *arguments):
                 with log.open("w") as output:
                     process = subprocess.Popen(
                         list(map(str, words)),
-                        env=os.environ | ENVIRONMENT | {"PYTHONPATH": path},
+                        env=os.environ | ENVIRONMENT | {"PYTHONPATH": import_path()},
                         stdout=output,
                         stderr=output,
                         pass_fds=[listener.fileno()],

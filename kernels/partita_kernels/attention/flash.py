@@ -35,8 +35,6 @@ _WIDEN_EVEN, _WIDEN_ODD = (
 
 
 PAIRS = True
-
-
 class Keys(NamedTuple):
     """Keys and values as [lines, width] matrices."""
 
@@ -394,12 +392,7 @@ def flash(
         and (ends_line or widths == list(dims))
     )
     halved = keys.main.itemsize == 1 and queries.itemsize == 2
-    in_pairs = (
-        keys.values is not None
-        and tiles.rows < 64
-        and (key_dim | keys.value_dim) % 32 == 0
-        and PAIRS
-    )
+    in_pairs = keys.values is not None and tiles.rows < 64 and (key_dim | keys.value_dim) % 32 == 0 and PAIRS
     variant = _Variant(
         rows=tiles.rows,
         keys=tiles.keys,

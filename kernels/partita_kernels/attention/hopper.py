@@ -90,9 +90,7 @@ def _copy_tile(
 @gluon.jit
 def _widen_keys(work: gl.tuple, arrivals: gl.tuple, rings: gl.tuple, V: gl.constexpr) -> None:
     items, programs = work
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 16], [8, 4], [128 // V.key_dim, V.key_dim // 64], [1, 0]
-    )
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [128 // V.key_dim, V.key_dim // 64], [1, 0])
     LINES: gl.constexpr = WIDENED_VALUES // V.key_dim
     tiles = 0
     for turn in range(_turns(programs)):
@@ -345,9 +343,7 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _ring(
-    KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr
-) -> gl.tuple:
+def _ring(KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     """Buffers, with barriers that say when each is full and when its readers are done with it."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, V.key_dim], KIND)
     tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, V.key_dim], LAYOUT)
