@@ -76,7 +76,7 @@ def _has_indexers(config: ModelConfig) -> list[bool]:
 def _variant(config: ModelConfig, branch: LayerSpec) -> LayerSpec:
     """Only the routed experts are clamped."""
     if isinstance(branch, Moe):
-        return ClampedMoe(**vars(branch) | {"activation": "clamped_silu"})
+        return ClampedMoe(**vars(replace(branch, activation="clamped_silu")))
     if not isinstance(branch, SparseAttention):
         return branch
     rope, indexer = branch.rope, branch.indexer
@@ -89,4 +89,4 @@ def _variant(config: ModelConfig, branch: LayerSpec) -> LayerSpec:
         still = (0.0,) * (indexer.head_dim // 2 - len(rope.frequencies))
         rope = replace(rope, frequencies=(*still, *rope.frequencies))
         indexer = replace(indexer, rope=rope, norm_eps=llama.norm_eps(config))
-    return GatedSparseAttention(**vars(branch) | {"indexer": indexer})
+    return GatedSparseAttention(**vars(replace(branch, indexer=indexer)))

@@ -53,7 +53,7 @@ def describe(config: ModelConfig) -> Architecture:
     return replace(
         plain,
         blocks=tuple(replace(b, norm=b.norm and replace(b.norm, offset=1.0)) for b in plain.blocks),
-        final_norm=replace(plain.final_norm, offset=1.0),
+        final_norm=plain.final_norm and replace(plain.final_norm, offset=1.0),
         unused=UNUSED,
         renames=(("moe.e_score", "moe.gate.e_score"),),
     )

@@ -15,7 +15,6 @@ from framework.architecture import (
     QwenSparseAttention,
     SigmoidGatedDelta,
 )
-from framework.arithmetic import round_up
 from model_zoo import llama, qwen2_moe, qwen3_5
 
 IS_RECURRENT = {"linear_attention": True, "full_attention": False, "indexed_attention": False}
@@ -106,7 +105,7 @@ def ngrams(config: ModelConfig, name: str, earlier_tables: int) -> NgramEmbeddin
         config.refuse("ngram_vocab_size_base", f"at most {MOST_ROWS}")
     primes = filter(_is_prime, itertools.count(max(2, least)))  # each head takes the next
     sizes = tuple(itertools.islice(primes, earlier_tables * heads, (earlier_tables + 1) * heads))
-    rows = round_up(sum(sizes), config.size("make_ngram_vocab_size_divisible_by", default=128))
+    rows = sum(sizes) + -sum(sizes) % config.size("make_ngram_vocab_size_divisible_by", default=128)
     if rows % (shards := config.size("split_ngram_parts", default=512)):
         config.refuse("split_ngram_parts", f"a divisor of the table's {rows} rows")
     return NgramEmbedding(

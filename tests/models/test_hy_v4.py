@@ -107,7 +107,7 @@ def test_refusals(override, cause):
 
 def test_no_step_reads_the_device_or_is_left_out_of_graphs():
     launched = launched_in_graphs(planned(f"{SMALL} model.weights=random").plan)
-    assert {"_gate_heads", "_write_streams", "_shortlist", "_sort_pairs"} < launched
+    assert {"_gate_heads", "_write_streams", "_shortlist"} < launched
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,9 @@ class NgramEmbedding(LayerSpec):
         return (self.taps - 1) * self.order
 
     def weights(self) -> Iterator[Weight]:
-        yield from (*self.table, *self.hashes, *self.projections, *self.norms, self.convolution)
+        yield from (*self.table, *self.projections)
+        yield from (*self.hashes, self.convolution)
+        yield from self.norms
 
     def caches(self, shard: Shard) -> dict[str, State]:
         return {self.name: State((self.reach, self.channels))}
