@@ -57,8 +57,8 @@ class Parameter:
     def __init__(self, context: Context, spec: Vector) -> None:
         self._spec, self._pieces = spec, spec.pieces(context.group.shard)
         size = sum(map(len, self._pieces))
-        shape = (spec.taps, size) if spec.taps else spec.dims or (size,)
-        self.values = torch.empty(shape, dtype=torch.float32, device=context.device)
+        shape = (spec.held_taps, size) if spec.taps else spec.dims or (size,)
+        self.values = torch.zeros(shape, dtype=torch.float32, device=context.device)
 
     @property
     def nbytes(self) -> int:
@@ -69,4 +69,5 @@ class Parameter:
         if source.has(spec.name):
             whole = source.vector(spec.name, math.prod(spec.shape)).reshape(spec.size, -1)
             own = torch.cat([whole[piece.start : piece.stop] for piece in self._pieces])
-            self.values.copy_((own.T if spec.taps else own).reshape(self.values.shape))
+            target = self.values[:: spec.dilation]
+            target.copy_((own.T if spec.taps else own).reshape(target.shape))

@@ -45,7 +45,7 @@ class Layout:
             return math.prod(weight.dims) * (DTYPE_BYTES["float32"] if weight.wide else value_bytes)
         if isinstance(weight, Vector):
             held = sum(map(len, weight.pieces(Shard(0, tp))))
-            return held * (weight.taps or 1) * (8 if weight.wide else DTYPE_BYTES["float32"])
+            return held * weight.held_taps * (8 if weight.wide else DTYPE_BYTES["float32"])
         if isinstance(weight, Norm):
             return weight.size * value_bytes
         shard = Shard(0, tp)  # no rank holds more than the first

@@ -111,6 +111,11 @@ class Vector:
     taps: int | None = None  # of a depthwise convolution's weight
     dims: tuple[int, ...] | None = None  # of a table, which is kept whole and in the model's dtype
     wide: bool = False  # that table takes four bytes a value instead; `integers` without one, eight
+    dilation: int = 1  # a dilated convolution is held as a longer one, with zeros between its taps
+
+    @property
+    def held_taps(self) -> int:
+        return (self.taps - 1) * self.dilation + 1 if self.taps else 1
 
     @property
     def shape(self) -> tuple[int, ...]:

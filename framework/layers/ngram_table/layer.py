@@ -55,10 +55,8 @@ class NgramLayer(Layer):
         self._hashes = HashParameters(spec, context)
         self._keys_and_value = Linear(context, *spec.projections)
         self._norms = [NormLayer(norm, context) for norm in spec.norms]
-        # A dilated convolution is a longer one, with zeros between its taps.
         convolution = Parameter(context, spec.convolution)
-        self._taps = convolution.values.new_zeros(spec.reach + 1, spec.channels)
-        convolution.values = self._taps[:: spec.order]
+        self._taps = convolution.values
         self._set_aside = self._taps.new_zeros(
             context.draft_rows, spec.channels, dtype=context.dtype
         )

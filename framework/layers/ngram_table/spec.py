@@ -60,16 +60,12 @@ class NgramEmbedding(LayerSpec):
 
     @property
     def convolution(self) -> Vector:
-        return Vector(f"{self.name}.conv1d.weight", self.channels, taps=self.taps)
+        name = f"{self.name}.conv1d.weight"
+        return Vector(name, self.channels, taps=self.taps, dilation=self.order)
 
     @property
     def channels(self) -> int:
         return self.streams * self.hidden
-
-    @property
-    def reach(self) -> int:
-        """The earlier tokens that the convolution spans."""
-        return (self.taps - 1) * self.order
 
     def weights(self) -> Iterator[Weight]:
         yield from (*self.table, *self.projections)
@@ -77,7 +73,7 @@ class NgramEmbedding(LayerSpec):
         yield from self.norms
 
     def caches(self, shard: Shard) -> dict[str, State]:
-        return {self.name: State((self.reach, self.channels))}
+        return {self.name: State((self.convolution.held_taps - 1, self.channels))}
 
     def cost(self, shard: Shard, context: int) -> Cost:
         embeddings = len(self.sizes) * self.width
