@@ -239,16 +239,21 @@ def steady_steps(runner, plan, pool_tokens: int, name: str) -> tuple[Load, Calla
             engine.turn()
         return (time.perf_counter() - started) / steps
 
+    def without_the_model(function: Callable, *arguments: object) -> object:
+        return None if function == runner.run_model else function(*arguments)
+
     with ExitStack() as stack:
         if name in LONG_SCENES:  # such prompts take minutes, so noise stands in for their keys
-            stack.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: None))
+            stack.enter_context(patch.object(runner.graphs, "run", without_the_model))
+            runner.buffers.outlet.normal_()
             for plane in itertools.chain.from_iterable(runner.pool.planes.values()):
                 plane.copy_(torch.randn_like(plane, dtype=torch.bfloat16))
         run(1)
         while scheduler.stats().queued:
             run(1)
-        run(load.scene.context // plan.scheduler.max_batch_tokens)  # the last prompt's chunks
+        run(1 + load.scene.context // plan.scheduler.max_batch_tokens)  # the last prompt's chunks
     run(2)
+    assert scheduler.stats().running == load.scene.decodes, scheduler.stats()
     load.steady = True
     run(2)
     return load, run

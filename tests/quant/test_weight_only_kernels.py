@@ -157,13 +157,18 @@ def test_experts(dtype, name, tokens, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4_g128", "int4_g32_asymmetric", "int4_channel"])
+@pytest.mark.parametrize(
+    "name", ["nvfp4", "mxfp4", "int4_g128", "int4_g32_asymmetric", "int4_channel"]
+)
 def test_the_pipelined_kernel_on_sizes_that_no_tile_divides(dtype, name):
     with torch.device("cuda"):
         weight, bias = random_matrix(name, dtype, 2 * 1100, 2912), torch.randn(2200).to(dtype)
         for tokens in (3, 45, 100, 300):
             x = torch.randn(tokens, 2912).to(dtype)
-            expected, operands = x.float() @ layout.decode(weight).T + bias, (Activations(x), weight, bias)
+            expected, operands = (
+                x.float() @ layout.decode(weight).T + bias,
+                (Activations(x), weight, bias),
+            )
             gated = torch.nn.functional.silu(expected[:, :1100]) * expected[:, 1100:]
             assert_close(fused.linear_partials(*operands).sum(1), expected, TOLERANCES[dtype])
             assert_close(fused.gated_linear(*operands, "silu"), gated, TOLERANCES[dtype])

@@ -24,7 +24,7 @@ class EncoderModel(Composite):
         self.parts = [*self._tables.values(), *self._stack.parts, self.pooler]
 
     def __call__(self, inputs: Tensor, packing: Packing, rows: Tensor | None = None) -> Tensor:
-        """The final states of `rows` or of all, from [3, tokens]: each token's id, position and segment."""
+        """The final states of `rows`, or of all. `inputs` holds ids, positions and segments."""
         embedded, *others = (t.weight.index_select(0, inputs[at]) for at, t in self._tables.items())
         for other in others:
             embedded += other

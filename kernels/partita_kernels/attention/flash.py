@@ -34,9 +34,6 @@ _WIDEN_EVEN, _WIDEN_ODD = (
 )
 
 
-PAIRS = True
-
-
 class Keys(NamedTuple):
     """Keys and values as [lines, width] matrices."""
 
@@ -78,7 +75,6 @@ class _Variant:
     tma: bool
     alongside: bool
     loose: bool
-    trick: bool
     halved: bool  # multiply in float16, which takes one instruction to make from two FP8 values
     paired: bool  # and read the values two at a time
     heads: int
@@ -404,7 +400,6 @@ def flash(
         alongside=items.alongside,
         loose=items.loose,
         halved=halved,
-        trick=not PAIRS,
         paired=halved and in_pairs and not (tma or triton.knobs.runtime.interpret),
         heads=heads,
         kv_heads=keys.heads,

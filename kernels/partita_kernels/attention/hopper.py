@@ -107,20 +107,7 @@ def _widen_tiles(arrivals: gl.tuple, rings: gl.tuple, taken: gl.tensor, V: gl.co
     )
     for SIDE in gl.static_range(2):
         narrow = _await_tile(arrivals[SIDE], taken).load(LAYOUT)
-        wide, full = _await_room(rings[SIDE], taken)
-        if V.trick:
-            wide.store(
-                gl.inline_asm_elementwise(
-                    "{ .reg .b32 t; prmt.b32 t, $2, 0, 0x9180; shl.b32 t, t, 7; and.b32 $0, t, 0xBF80BF80; prmt.b32 t, $2, 0, 0xB3A2; shl.b32 t, t, 7; and.b32 $1, t, 0xBF80BF80; }",
-                    "=r,=r,r",
-                    [narrow],
-                    gl.float16,
-                    True,
-                    4,
-                )
-            )
-        else:
-            wide.store(narrow.to(gl.float16))
+        _await_room(rings[SIDE], taken)[0].store(narrow.to(gl.float16))
     fence_async_shared()
     for SIDE in gl.static_range(2):
         mbarrier.arrive(rings[SIDE][1].index(taken % STAGES))

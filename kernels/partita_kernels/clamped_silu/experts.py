@@ -13,14 +13,14 @@ from partita_kernels.moe import fused as scaled
 from partita_kernels.moe.interface import MoeBackend
 from partita_kernels.operands import Activations, Matrix
 from partita_kernels.weight_only import fused as packed
-from partita_kernels.weight_only.tile import choose_tiles
+from partita_kernels.weight_only.tiling import _portable
 
 
 def _multiply(x: Tensor, weight: Matrix, grouping: Grouping, gains: Tensor, zeroed: bool) -> Tensor:
     tokens, choices = grouping.ids.shape
     if weight.packing:
         rows = 1.5 * tokens * choices / len(weight.values)  # loads are uneven
-        tiles = choose_tiles(rows, weight, None, False)
+        tiles = _portable(rows, weight, None)
         return packed.expert_matmul(x, weight, grouping, tiles, None, gains, zeroed)
     tiles, operand = expert_tiles(tokens, choices, weight, False), quantize(x, weight.encoding)
     return scaled.expert_matmul(operand, weight, grouping, tiles, None, gains, zeroed)

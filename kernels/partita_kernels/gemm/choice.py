@@ -12,7 +12,7 @@ from partita_kernels.operands import GROUP, Matrix
 Kernel = Literal["vectors", "resident", "pipeline", "tiles"]
 
 LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
-LEAST_PIPELINED_TOKENS = 257  # of a dense GEMM; smaller tiles serve fewer better
+LEAST_PIPELINED_TOKENS = 129  # of a dense GEMM; smaller tiles serve fewer better
 MOST_RESIDENT_TOKENS = 64
 RESIDENT_ROWS, MOST_RESIDENT_INPUTS = 64, 2048  # the weights in one SM's shared memory
 
@@ -39,7 +39,8 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
     height, inputs = weight.values.shape
     if invariant():
         return "tiles"
-    if tokens == 1 and inputs * weight.values.itemsize <= LONGEST_VECTOR_BYTES:
+    longest = LONGEST_VECTOR_BYTES * (2 if height <= current_gpu().sms else 1)  # an SM for each row
+    if tokens == 1 and inputs * weight.values.itemsize <= longest:
         return "vectors"
     if has_bias or kind == "precise" or not _suits_hopper(weight):
         return "tiles"
@@ -49,7 +50,8 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
         return "tiles"
     units, sms = triton.cdiv(tokens, GROUP) * height // (2 * GROUP), current_gpu().sms
     waves = triton.cdiv(units, sms)
-    return "pipeline" if units >= waves * sms * (0.5 if waves == 1 else 0.75) else "tiles"
+    least = 0.5 if waves == 1 and tokens > 2 * GROUP else 0.66
+    return "pipeline" if units >= waves * sms * least else "tiles"
 
 
 def expert_kernel(tokens: int, choices: int, weight: Matrix, gated: bool) -> Kernel:

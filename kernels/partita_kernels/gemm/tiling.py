@@ -97,13 +97,17 @@ def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles
         if tokens <= 2048:
             return Tiles(64, 32, 256, 4, 4, tma=True)
         return Tiles(64, 64, 128, 4, 6, tma=True)
+    if blocked and tokens <= 32:
+        return Tiles(16 if tokens <= 16 else 32, 64, 128, 4, 6, swap=True, tma=True)
+    if blocked and tokens <= 64:
+        return Tiles(64, 32 if kind == "gated" else 64, 128, 4, 6, tma=True)
     if tokens <= 16:
-        if kind != "terms" and outputs <= 16 * wave and not blocked:
+        if kind != "terms" and outputs <= 16 * wave:
             return Tiles(16, 32, 256, 4, 6)
-        return Tiles(16, 64, 256, 4, 4, swap=True, tma=kind != "terms" and not blocked)
-    if tokens <= 32 and not blocked:
+        return Tiles(16, 64, 256, 4, 4, swap=True, tma=kind != "terms")
+    if tokens <= 32:
         return Tiles(32, 64, 256, 4, 4, swap=True, tma=True)
-    if tokens <= 64 and kind == "whole" and outputs <= 16 * wave and not blocked:
+    if tokens <= 64 and kind == "whole" and outputs <= 16 * wave:
         return Tiles(64, 16, 256, 4, 5, tma=True)
     small, middle = Tiles(64, 64, 128, 4, 6, tma=True), Tiles(64, 128, 128, 4, 4, tma=True)
     if tokens <= 64 or _programs(small, tokens, outputs) <= wave // 2:
@@ -112,7 +116,11 @@ def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles
         large = Tiles(128, 128, 128, 8, 4, tma=True)
         if weight.encoding == "plain" and _programs(large, tokens, outputs) >= 2 * wave:
             return large
-        return small._replace(stages=4) if blocked else large._replace(n=64, stages=3)
+        return (
+            small._replace(stages=3 if tokens <= 128 else 4)
+            if blocked
+            else large._replace(n=64, stages=3)
+        )
     if _programs(small, tokens, outputs) <= wave:
         return small
     if _programs(middle, tokens, outputs) <= wave:
@@ -130,13 +138,17 @@ def dense_rules(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
         if not (tokens <= 64 or small or (gated and tokens > 512)):
             return None
     tiles = fitted(_dense_shape(tokens, outputs, weight, kind), weight, gated)
-    if kind in ("whole", "gated"):
-        return tiles
-    # The consumer reads every term, so splitting pays less as tokens grow.
-    most = 8 if tokens <= 16 or kind == "precise" else 4 if tokens <= 64 else 2
-    room = 2 * current_gpu().sms // _programs(tiles, tokens, outputs)
-    splits = max(1, min(most, room, inputs * weight.values.itemsize // 512))
-    return tiles._replace(splits=1 << splits.bit_length() - 1)
+    programs, sms, splits = _programs(tiles, tokens, outputs), current_gpu().sms, 1
+    if kind in ("terms", "precise"):
+        # The consumer reads every term, so splitting pays less as tokens grow.
+        most = 8 if tokens <= 16 or kind == "precise" else 4 if tokens <= 64 else 2
+        splits = max(1, min(most, 2 * sms // programs, inputs * weight.values.itemsize // 512))
+    if weight.encoding != "fp8_group" or tokens > 64:
+        return tiles._replace(splits=1 << splits.bit_length() - 1)
+    # Memory is the limit, so all programs run at once: a last few alone would leave it idle.
+    room = current_gpu().shared_bytes // triton.cdiv(programs * splits, sms) - 2048
+    stages = max(3, room // ((tiles.m + tiles.n * (1 + gated)) * tiles.k))
+    return tiles._replace(splits=splits, stages=min(tiles.stages, stages))
 
 
 def _expert_shape(tokens: int, choices: int, weight: Matrix, gated: bool) -> Tiles:

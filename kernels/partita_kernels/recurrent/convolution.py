@@ -11,7 +11,7 @@ from partita_kernels.launch import await_inputs, launch
 from partita_kernels.recurrent.interface import States, Work
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
-DECODE_TILE, CHUNK_TILE = (1, 512, 4), (16, 256, 4)  # tokens, channels and warps
+DECODE_TILE, CHUNK_TILE = (1, 512, 1), (8, 256, 1)  # tokens, channels and stages
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class _Variant:
     stride: int  # of the input's rows
     taps: int
     tokens: int  # in a tile
+    stages: int
     block: int  # channels a program
     planes: int
     plane_width: int
@@ -84,7 +85,7 @@ def _convolve(
         for later in tl.static_range(age + 1, PAST):
             value = tl.where(kept + age == later, history[later], value)
         latest += (value,)
-    for start in range(0, count, V.tokens):
+    for start in tl.range(0, count, V.tokens, num_stages=V.stages):
         tokens = start + tl.arange(0, V.tokens)[:, None]
         live = inside & (tokens < count)
         total = tl.zeros((V.tokens, V.block), tl.float32)
@@ -110,10 +111,19 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: States, wo
     assert x.stride(1) == 1 and weight.is_contiguous() and history.slab.dtype == x.dtype
     taps, channels = weight.shape
     out = x.new_empty(x.shape)
-    for entries, (tokens, block, warps) in ((work.decodes, DECODE_TILE), (work.chunks, CHUNK_TILE)):
+    for entries, (tokens, block, stages) in (
+        (work.decodes, DECODE_TILE),
+        (work.chunks, CHUNK_TILE),
+    ):
         if entries is not None:
             variant = _Variant(
-                channels, x.stride(0), taps, tokens, block, **paging_of(history, block, channels)
+                channels,
+                x.stride(0),
+                taps,
+                tokens,
+                stages,
+                block,
+                **paging_of(history, block, channels),
             )
             tensors = (x, weight, bias, out, entries, *place_of(history))
             launch(
@@ -121,7 +131,6 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: States, wo
                 (len(entries), triton.cdiv(channels, block)),
                 *tensors,
                 variant,
-                num_warps=warps,
                 num_stages=1,
             )
     return out

@@ -14,9 +14,8 @@ from partita_kernels.recurrent.interface import Decay, States, Tokens
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
 L2_EPS = tl.constexpr(interface.L2_EPS)
-OPTIONS = {}
-EVICT = ""
-TILE_VALUES = 4096  # of the state, in one program's registers
+TILE_VALUES = 2048  # of the state, in the registers of one warp
+MOST_PROGRAMS = 8192  # starting more would take long where most entries are padding
 
 
 @dataclass(frozen=True)
@@ -72,39 +71,16 @@ def state_tile(
     return locate(place, row, start, rows * V.key_dim + columns, inside, V), inside
 
 
-# As `reference.scan`, for one list of `Work`.
-#
-# Grid: (entries * heads * value_blocks,). The state is read while the kernel before still runs,
-# so that one must not write it. A token's result does not depend on where its step began.
-@triton.jit(do_not_specialize=PLACE)
-def _scan_tokens(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    steps: tl.tensor,
-    betas: tl.tensor,
-    log_rates: tl.tensor,
-    step_bias: tl.tensor,
-    skip: tl.tensor,
-    out: tl.tensor,
-    entries: tl.tensor,
-    slab: tl.tensor,
-    table: tl.tensor,
-    pages: tl.tensor,
-    first_plane: tl.tensor,
-    offset: tl.tensor,
-    E: tl.constexpr,
-    V: tl.constexpr,
-    OVERLAP: tl.constexpr,
+@triton.jit
+def _scan_entry(
+    entry: tl.tuple, tensors: tl.tuple, place: tl.tuple, V: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    program = tl.program_id(0)
-    head, first_row = program // V.value_blocks % V.heads, program % V.value_blocks * V.value_block
-    row, first, count, kept = load_entry(entries, program // (V.value_blocks * V.heads))
-    if count == 0:
-        await_inputs(OVERLAP)
-        return
-    stored, inside = state_tile((slab, table, pages, first_plane, offset), row, head, first_row, V)
-    state = tl.load(stored, inside, 0.0, eviction_policy=E).to(tl.float32)
+    row, first, count, kept = entry
+    queries, keys, values, steps, betas, log_rates, step_bias, skip, out = tensors
+    tile = tl.program_id(0)
+    head, first_row = tile // V.value_blocks, tile % V.value_blocks * V.value_block
+    stored, inside = state_tile(place, row, head, first_row, V)
+    state = tl.load(stored, inside, 0.0).to(tl.float32)
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
     columns, rows = tl.arange(0, V.key_width)[None, :], first_row + tl.arange(0, V.value_block)
     key_at, value_at = head // V.sharing * V.key_dim + columns, head * V.value_dim + rows
@@ -128,24 +104,47 @@ def _scan_tokens(
         if skip is not None:
             result += tl.load(skip + head) * v
         tl.store(out + token * (V.heads * V.value_dim) + value_at, result, rows < V.value_dim)
-        state = state.to(slab.dtype.element_ty).to(tl.float32)
+        state = state.to(stored.dtype.element_ty).to(tl.float32)
     if kept > 0:
-        tl.store(stored, state, inside, eviction_policy=E)
+        tl.store(stored, state, inside)
+
+
+# As `reference.scan`, for one list of `Work`.
+#
+# Grid: (heads * value_blocks, any). The state is read while the kernel before still runs, so that
+# one must not write it. A token's result does not depend on where its step began.
+@triton.jit(do_not_specialize=["length", *PLACE])
+def _scan_tokens(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    steps: tl.tensor,
+    betas: tl.tensor,
+    log_rates: tl.tensor,
+    step_bias: tl.tensor,
+    skip: tl.tensor,
+    out: tl.tensor,
+    entries: tl.tensor,
+    length: tl.tensor,
+    slab: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,
+    first_plane: tl.tensor,
+    offset: tl.tensor,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tensors = (queries, keys, values, steps, betas, log_rates, step_bias, skip, out)
+    for index in tl.range(tl.program_id(1), length, tl.num_programs(1), disable_licm=True):
+        entry = load_entry(entries, index)
+        if entry[2] > 0:
+            _scan_entry(entry, tensors, (slab, table, pages, first_plane, offset), V, OVERLAP)
+    await_inputs(OVERLAP)
 
 
 def scan_tokens(x: Tokens, decay: Decay, states: States, entries: Tensor, out: Tensor) -> None:
     variant = Heads(**heads_of(x, states, max(1, TILE_VALUES // padded_width(states.shape[2]))))
-    grid = (len(entries) * variant.heads * variant.value_blocks,)
-    launch(
-        _scan_tokens,
-        grid,
-        *x,
-        *decay,
-        out,
-        entries,
-        *place_of(states),
-        EVICT,
-        variant,
-        num_stages=1,
-        **OPTIONS,
-    )
+    tiles = variant.heads * variant.value_blocks
+    grid = (tiles, min(len(entries), triton.cdiv(MOST_PROGRAMS, tiles)))
+    lists = (entries, len(entries), *place_of(states))
+    launch(_scan_tokens, grid, *x, *decay, out, *lists, variant, num_warps=1, num_stages=1)

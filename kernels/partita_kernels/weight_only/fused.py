@@ -10,7 +10,6 @@ from partita_kernels.gemm import fused as wide
 from partita_kernels.gemm.grouping import Grouping, find_tile, group_pairs
 from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
-from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.moe.interface import MoeBackend
 from partita_kernels.operands import Activations, Matrix
@@ -18,11 +17,11 @@ from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.decoding import tensors
 from partita_kernels.weight_only.layout import inputs_of
 from partita_kernels.weight_only.sorting import sort_rows
-from partita_kernels.weight_only.tile import choose_tiles, suits_pipeline, tile_matmul, variant_of
+from partita_kernels.weight_only.tile import tile_matmul, variant_of
+from partita_kernels.weight_only.tiling import dense_tiles, expert_tiles, suits_pipeline
 from partita_kernels.weight_only.widening import widened
 
-MOST_DECODING_TOKENS = 384  # for more, a dense matrix is widened first
-MOST_SPLITS, LEAST_SPLIT_INPUTS = 8, 512
+MOST_DECODING_TOKENS, MOST_PIPELINED_TOKENS = 384, 4096
 
 
 # out[t, s] = the part of x[t] @ w.T (+ bias, gated) that falls in split s of the inputs.
@@ -156,35 +155,35 @@ def _multiply(
     *,
     splittable: bool = False,
     precise: bool = False,
-) -> Tensor:
-    if len(x) == 1 and vector.suits(weight):
+) -> Tensor | None:
+    """None for so many tokens that the matrix is better widened first."""
+    pipelined = suits_pipeline(weight) and x.stride(0) % 8 == 0 == x.data_ptr() % 16
+    if len(x) > (MOST_PIPELINED_TOKENS if pipelined else MOST_DECODING_TOKENS):
+        return None
+    in_parts = pipelined and splittable and vector.is_slow(weight)
+    if len(x) == 1 and vector.suits(weight) and not in_parts:
         return vector.vector_matmul(x, weight, bias, activation, precise)[:, None]
-    tiles = choose_tiles(len(x), weight, activation, x.stride(0) % 8 == 0 == x.data_ptr() % 16)
-    if splittable:
-        programs = triton.cdiv(len(x), tiles.m) * triton.cdiv(len(weight.values), tiles.n)
-        wanted = min(2 * current_gpu().sms // programs, x.shape[1] // LEAST_SPLIT_INPUTS)
-        tiles = tiles._replace(splits=max(1, min(MOST_SPLITS, wanted)))
+    tiles = dense_tiles(len(x), weight, activation, splittable, pipelined)
     return matmul(x, weight, bias, tiles, activation, precise)
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    if x.tokens > MOST_DECODING_TOKENS:
-        return wide.linear(x, widened(weight), bias)
-    return _multiply(x.operand("plain"), weight, bias)[:, 0]
+    found = _multiply(x.operand("plain"), weight, bias)
+    return wide.linear(x, widened(weight), bias) if found is None else found[:, 0]
 
 
 def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation: str) -> Tensor:
-    if x.tokens > MOST_DECODING_TOKENS:
-        return wide.gated_linear(x, widened(weight), bias, activation)
-    return _multiply(x.operand("plain"), weight, bias, activation)[:, 0]
+    found = _multiply(x.operand("plain"), weight, bias, activation)
+    return wide.gated_linear(x, widened(weight), bias, activation) if found is None else found[:, 0]
 
 
 def linear_partials(
     x: Activations, weight: Matrix, bias: Tensor | None = None, *, precise: bool = False
 ) -> Tensor:
-    if x.tokens > MOST_DECODING_TOKENS:
+    found = _multiply(x.operand("plain"), weight, bias, splittable=True, precise=precise)
+    if found is None:
         return wide.linear_partials(x, widened(weight), bias, precise=precise)
-    return _multiply(x.operand("plain"), weight, bias, splittable=True, precise=precise)
+    return found
 
 
 def expert_matmul(
@@ -251,11 +250,10 @@ def run_experts(
     if len(ids) <= UNGROUPED_TOKENS and vector.suits(gate_up) and vector.suits(down):
         out = vector.expert_matmuls(plain, ids, weights, gate_up, down, activation, has_gaps)
         return out.unflatten(0, ids.shape)
-    grouping, rows = group_pairs(ids, experts), 1.5 * ids.numel() / experts  # loads are uneven
-    aligned = all(inputs_of(each) % 8 == 0 and suits_pipeline(each) for each in (gate_up, down))
-    up_tiles = choose_tiles(rows, gate_up, activation, aligned)
-    down_tiles = choose_tiles(rows, down, None, aligned)
-    tiles = (up_tiles, down_tiles)
+    grouping, tiles = (
+        group_pairs(ids, experts),
+        expert_tiles(ids.numel(), gate_up, down, activation),
+    )
     out = _experts_by_tiles(plain, grouping, weights, gate_up, down, activation, tiles, has_gaps)
     return out.unflatten(0, ids.shape)
 

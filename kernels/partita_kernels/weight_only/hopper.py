@@ -1,7 +1,7 @@
 """GEMMs with 4-bit weights on Hopper, in Triton's Gluon.
 
-One warp has the copy engine fill a ring of buffers with codes and tokens. Each of the others
-decodes 16 rows of weights in its registers, while the tensor cores multiply the rows that it decoded before.
+One warp has the copy engine fill a ring of buffers with codes and tokens. Four others decode 64
+rows of weights in their registers, while the tensor cores multiply the rows before.
 """
 
 from dataclasses import dataclass
@@ -28,9 +28,24 @@ from partita_kernels.weight_only import decoding
 from partita_kernels.weight_only.decoding import CHUNK, RUN, assembly, scale_values
 from partita_kernels.weight_only.sorting import Sorted
 from partita_kernels.weight_only.tile import GemmVariant, variant_of
+from partita_kernels.weight_only.tiling import PIPELINED_ROWS
 
 _TO_BFLOAT16S, _TO_FLOAT16S = (
     gl.constexpr(f"cvt.rn.{to}x2.f32 $0, $2, $1;") for to in ("bf16", "f16")
+)
+ROWS = gl.constexpr(PIPELINED_ROWS)
+_ROW_LANES = [[1, 0], [2, 0], [4, 0]]
+# The four threads that share a row each fetch the scales of one chunk.
+BY_CHUNK = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[8, 0]], [[0, 1], [0, 2], *_ROW_LANES], [[16, 0], [32, 0]], [], [64, 4]
+    )
+)
+# The gate's rows of an operand, or up's. A warp has eight of each.
+HALF_OPERAND = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 8]], [[0, 2], [0, 4], *_ROW_LANES], [[8, 0], [16, 0]], [], [32, 16]
+    )
 )
 COPY_REGISTERS = gl.constexpr(24)
 BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the memory set the pace
@@ -38,40 +53,19 @@ BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the me
 
 @dataclass(frozen=True, kw_only=True)
 class _Variant(GemmVariant):
-    rows: int  # of weights in one product: 16 for each warp
     sides: int  # products for each chunk: of adjacent rows
     stages: int
     chunk_groups: int
-    ahead: int
 
 
 @gluon.constexpr_function
-def _sums(rows: int, tokens: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, tokens, 16])
+def _sums(tokens: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 16])
 
 
 @gluon.constexpr_function
-def _operand(rows: int, tokens: int) -> Any:
-    return gl.DotOperandLayout(0, _sums(rows, tokens), k_width=2)
-
-
-@gluon.constexpr_function
-def _warp_rows(rows: int, each: int) -> list[list[int]]:
-    return [[each << bit, 0] for bit in range((rows // each).bit_length() - 1)]
-
-
-@gluon.constexpr_function
-def _by_chunk(rows: int) -> Any:
-    """For [rows, 4]. The four threads that share a row each fetch the scales of one chunk."""
-    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[8, 0]], lanes, _warp_rows(rows, 16), [], [rows, 4])
-
-
-@gluon.constexpr_function
-def _half_operand(rows: int) -> Any:
-    """The gate's rows of an operand, or up's. A warp has eight of each."""
-    lanes = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[0, 1], [0, 8]], lanes, _warp_rows(rows, 8), [], [rows, 16])
+def _operand(tokens: int) -> Any:
+    return gl.DotOperandLayout(0, _sums(tokens), k_width=2)
 
 
 @gluon.constexpr_function
@@ -100,18 +94,18 @@ def _shuffle(lane: int) -> str:
 def _lines(place: gl.tuple, SIDE: gl.constexpr, LAYOUT: gl.constexpr, P: gl.constexpr) -> gl.tensor:
     """A side's rows, counted through all experts. Past the matrix they repeat its last."""
     first, outputs, last = place
-    own = gl.arange(0, P.rows, gl.SliceLayout(1, LAYOUT))
+    own = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     if P.halves == 2:
         own = own // 16 * 8 + own % 8 + own // 8 % 2 * outputs
-    return gl.minimum(first + SIDE * (P.rows // P.halves) + own, last).to(gl.int64)
+    return gl.minimum(first + SIDE * (ROWS // P.halves) + own, last).to(gl.int64)
 
 
 @gluon.jit
 def _load_word(table: gl.tensor, lines: gl.tensor, step: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    """[P.rows, 4]: each chunk's scales or zero points, as one word."""
+    """[ROWS, 4]: each chunk's scales or zero points, as one word."""
     WORD: gl.constexpr = _word(table.dtype.element_ty.primitive_bitwidth * P.chunk_groups)
     WORDS: gl.constexpr = P.groups // P.chunk_groups
-    chunks = gl.arange(0, 4, gl.SliceLayout(0, _by_chunk(P.rows))) % (P.k // CHUNK)
+    chunks = gl.arange(0, 4, gl.SliceLayout(0, BY_CHUNK)) % (P.k // CHUNK)
     chunks += step * (P.k // CHUNK)
     words = gl.minimum(chunks // (P.group // CHUNK) if P.group > CHUNK else chunks, WORDS - 1)
     return gl.load(table.to(gl.pointer_type(WORD)) + (lines * WORDS)[:, None] + words[None, :])
@@ -121,7 +115,7 @@ def _load_word(table: gl.tensor, lines: gl.tensor, step: gl.tensor, P: gl.conste
 def _load_tables(weights: gl.tuple, place: gl.tuple, step: gl.tensor, P: gl.constexpr) -> gl.tuple:
     found = ()  # type: tuple
     for SIDE in gl.static_range(P.sides):
-        lines = _lines(place, SIDE, _by_chunk(P.rows), P)
+        lines = _lines(place, SIDE, BY_CHUNK, P)
         scales = _load_word(weights[1], lines, step, P)
         found += ((scales, _load_word(weights[2], lines, step, P) if P.has_zeros else scales),)
     return found
@@ -154,13 +148,13 @@ def _scale_pair(word: gl.tensor, J: gl.constexpr, KIND: gl.constexpr, P: gl.cons
 def _of_chunk(
     pairs: gl.tensor, C: gl.constexpr, J: gl.constexpr, KIND: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
-    """[P.rows, RUN], with the value for run J of chunk C in every column."""
+    """[ROWS, RUN], with the value for run J of chunk C in every column."""
     OWNER: gl.constexpr = C - C % (P.group // CHUNK) if P.group > CHUNK else C
     pairs = gl.inline_asm_elementwise(_shuffle(OWNER), "=r,r", [pairs], gl.uint32, True, 1)
     values = (pairs >> 16 * (J // 2 * (P.chunk_groups > 1))).to(gl.uint16).to(KIND, bitcast=True)
     values = gl.join(values, values)
-    values = gl.join(values, values).permute((0, 3, 1, 2)).reshape((P.rows, RUN))
-    return gl.convert_layout(values, _operand(P.rows, P.m), assert_trivial=True)
+    values = gl.join(values, values).permute((0, 3, 1, 2)).reshape((ROWS, RUN))
+    return gl.convert_layout(values, _operand(P.m), assert_trivial=True)
 
 
 @gluon.jit
@@ -186,24 +180,24 @@ def _decode_chunk(
             ),
         )
     chunk = gl.join(gl.join(runs[0], runs[1]), gl.join(runs[2], runs[3])).permute((0, 3, 2, 1))
-    return chunk.reshape((P.rows, CHUNK))
+    return chunk.reshape((ROWS, CHUNK))
 
 
 @gluon.jit
 def _load_codes(
     codes: gl.tensor, at: gl.tensor, PRODUCT: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
-    """[P.rows, RUN] words. A step's products go chunk by chunk, and within one side by side."""
+    """[ROWS, RUN] words. A step's products go chunk by chunk, and within one side by side."""
     FIRST: gl.constexpr = PRODUCT // P.sides * RUN
     piece = (at * P.sides + PRODUCT % P.sides) * P.halves
     if P.halves == 1:
-        return codes.index(piece).slice(FIRST, RUN, dim=1).load(_operand(P.rows, P.m))
+        return codes.index(piece).slice(FIRST, RUN, dim=1).load(_operand(P.m))
     else:
-        gate = codes.index(piece).slice(FIRST, RUN, dim=1).load(_half_operand(P.rows // 2))
-        up = codes.index(piece + 1).slice(FIRST, RUN, dim=1).load(_half_operand(P.rows // 2))
-        both = gl.join(gate, up).reshape((P.rows // 16, 8, RUN, 2)).permute((0, 3, 1, 2))
-        both = both.reshape((P.rows, RUN))
-        return gl.convert_layout(both, _operand(P.rows, P.m), assert_trivial=True)
+        gate = codes.index(piece).slice(FIRST, RUN, dim=1).load(HALF_OPERAND)
+        up = codes.index(piece + 1).slice(FIRST, RUN, dim=1).load(HALF_OPERAND)
+        both = gl.join(gate, up).reshape((ROWS // 16, 8, RUN, 2)).permute((0, 3, 1, 2))
+        both = both.reshape((ROWS, RUN))
+        return gl.convert_layout(both, _operand(P.m), assert_trivial=True)
 
 
 @gluon.jit
@@ -212,7 +206,7 @@ def _copy_codes(
 ) -> None:
     place, begin, at = work[0], work[2], turn % P.stages
     codes, _, full, _ = ring
-    mbarrier.expect(full.index(at), P.sides * P.rows * P.k // 2 + 2 * P.m * P.k)
+    mbarrier.expect(full.index(at), P.sides * ROWS * P.k // 2 + 2 * P.m * P.k)
     for PIECE in gl.static_range(P.sides * P.halves):
         line = place[0] + PIECE // P.halves * codes.shape[1] + PIECE % P.halves * place[1]
         target = codes.index(at * (P.sides * P.halves) + PIECE)
@@ -220,24 +214,7 @@ def _copy_codes(
 
 
 @gluon.jit
-def _prefetch(base: gl.tensor, work: gl.tuple, turn: gl.tensor, P: gl.constexpr) -> None:
-    place, _, begin, steps = work
-    if turn < steps:
-        LINES: gl.constexpr = P.ahead * P.k // 256
-        for FIRST in range(0, P.rows * P.sides * LINES, 32):
-            own = FIRST + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-            row = own // LINES
-            line = place[0] + row // P.halves + row % P.halves * place[1]
-            at = gl.minimum((begin + turn) * (P.k // 2) + own % LINES * 128, P.padded // 2 - 1)
-            pointers = base + gl.minimum(line, place[2]).to(gl.int64) * (P.padded // 2) + at
-            gl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1
-            )
-
-
-@gluon.jit
 def _copy(
-    base: gl.tensor,
     x: gl.tensor,
     w: gl.tensor,
     work: gl.tuple,
@@ -247,21 +224,13 @@ def _copy(
 ) -> None:
     _, first, begin, steps = work
     _, tokens, full, free = ring
-    if P.ahead > 0:
-        _prefetch(base, work, 0, P)
     for turn in range(gl.minimum(P.stages, steps)):
-        if P.ahead > 0:
-            if turn % P.ahead == 0:
-                _prefetch(base, work, turn + P.ahead, P)
         _copy_codes(w, work, turn, ring, P)
     await_inputs(WAITS)
     for turn in range(steps):
         at = turn % P.stages
         if turn >= P.stages:
             mbarrier.wait(free.index(at), (turn // P.stages & 1) ^ 1)
-            if P.ahead > 0:
-                if turn % P.ahead == 0:
-                    _prefetch(base, work, turn + P.ahead, P)
             _copy_codes(w, work, turn, ring, P)
         tma_load(x, [first, (begin + turn) * P.k], full.index(at), tokens.index(at))
 
@@ -280,12 +249,12 @@ def _first_chunk(
 def _multiply(
     weights: gl.tuple, work: gl.tuple, ring: gl.tuple, M: gl.constexpr, P: gl.constexpr
 ) -> gl.tuple:
-    """Each side's [P.rows, M] sums, for the tile's first M tokens."""
+    """Each side's [ROWS, M] sums, for the tile's first M tokens."""
     place, _, begin, steps = work
     codes, tokens, _, free = ring
     KIND: gl.constexpr = tokens.dtype
     PRODUCTS: gl.constexpr = P.k // CHUNK * P.sides
-    totals = (gl.zeros([P.rows, M], gl.float32, _sums(P.rows, M)),) * P.sides
+    totals = (gl.zeros([ROWS, M], gl.float32, _sums(M)),) * P.sides
     tables = _load_tables(weights, place, begin, P)
     chunk = _first_chunk(tables, gl.to_tensor(0), steps, ring, P)
     for turn in range(steps):
@@ -298,7 +267,7 @@ def _multiply(
                 own = tables[PRODUCT % P.sides]
                 chunk = _decode_chunk(words[PRODUCT - 1], own, PRODUCT // P.sides, KIND, P)
             x = tokens.index(at).slice(0, M).slice(PRODUCT // P.sides * CHUNK, CHUNK, dim=1)
-            operand = gl.convert_layout(chunk, _operand(P.rows, M), assert_trivial=True)
+            operand = gl.convert_layout(chunk, _operand(M), assert_trivial=True)
             started = warpgroup_mma(operand, x.permute((1, 0)), totals[0], is_async=True)
             totals = totals[1:] + (warpgroup_mma_wait(1, deps=[started]),)  # noqa: RUF005
         if M >= BUSY_TOKENS:
@@ -354,9 +323,9 @@ def _run_tile(
     for SIDE in gl.static_range(P.sides):
         result = _finish(totals[SIDE], operands, work, SIDE, P)
         if P.halves == 2:
-            both = result.reshape((P.rows // 16, 2, 8, M)).permute((0, 2, 3, 1))
+            both = result.reshape((ROWS // 16, 2, 8, M)).permute((0, 2, 3, 1))
             gate, up = gl.split(both)
-            result = activate_gated(gate, up, P.activation).reshape((P.rows // 2, M))
+            result = activate_gated(gate, up, P.activation).reshape((ROWS // 2, M))
         elif P.activation is not None:
             result = activate(result, P.activation)
         _store(result, results, SIDE, P)
@@ -412,7 +381,7 @@ def _packed_pipeline(
     place = (expert * height + column, outputs, (expert + 1) * height - 1)
     ring = (
         gl.allocate_shared_memory(
-            gl.int16, [P.stages * P.sides * P.halves, P.rows // P.halves, P.k // 4], w.layout
+            gl.int16, [P.stages * P.sides * P.halves, ROWS // P.halves, P.k // 4], w.layout
         ),
         gl.allocate_shared_memory(x.dtype, [P.stages, P.m, P.k], x.layout),
         barriers(P.stages, 1),  # full
@@ -425,7 +394,7 @@ def _packed_pipeline(
             (_compute, ((weights, bias), work, results, ring, P)),
             (
                 _copy,
-                (weights[0], x, w, work, ring, gl.constexpr(OVERLAP and not AWAITS_SORTING), P),
+                (x, w, work, ring, gl.constexpr(OVERLAP and not AWAITS_SORTING), P),
             ),
         ],
         [1],
@@ -444,13 +413,11 @@ def pipelined_matmul(
 ) -> Tensor:
     """`out` is [tokens, splits, outputs], or with `rows`, [pairs, outputs]."""
     assert weight.packing
-    outputs, group, side_rows = out.shape[-1], weight.packing.group, 16 * tiles.warps
+    outputs, group = out.shape[-1], weight.packing.group
     variant = _Variant(
         **vars(variant_of(weight, tiles, activation)),
-        rows=side_rows,
-        sides=tiles.n * halves(activation) // side_rows,
+        sides=tiles.n * halves(activation) // ROWS.value,
         stages=tiles.stages,
-        ahead=tiles.span if tiles.swap else 0,
         chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
@@ -461,10 +428,10 @@ def pipelined_matmul(
         (row_tiles * triton.cdiv(outputs, tiles.n), tiles.splits),
         *(
             describe(x, [tiles.m, tiles.k]),
-            describe(words, [side_rows // halves(activation), tiles.k // 4]),
+            describe(words, [ROWS.value // halves(activation), tiles.k // 4]),
         ),
         *(decoding.tensors(weight), bias, out, *lists, row_tiles, len(x), outputs, variant),
-        num_warps=tiles.warps,
-        maxnreg=128 if tiles.warps == 4 else 168,  # two programs share an SM, or one has it
+        num_warps=4,
+        maxnreg=128,  # so that two programs share an SM
     )
     return out

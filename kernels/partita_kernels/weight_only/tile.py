@@ -1,18 +1,14 @@
 """One tile of a GEMM, for a few tokens or for an expert's."""
 
-import math
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 
 from partita_kernels.activation.fused import activate, activate_gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.gemm.tile import Tiles
-from partita_kernels.gpu import current_gpu
 from partita_kernels.operands import Matrix
-from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.decoding import (
     Packed,
     decode_run,
@@ -21,7 +17,6 @@ from partita_kernels.weight_only.decoding import (
     row_factors,
     run_inputs,
 )
-from partita_kernels.weight_only.layout import BITS, CHUNK
 
 
 @dataclass(frozen=True)
@@ -33,42 +28,6 @@ class GemmVariant(Packed):
     activation: str | None
     halves: int
     span: int = 1  # for `tile_order`
-
-
-def suits_pipeline(weight: Matrix) -> bool:
-    """Whether `hopper.py` can multiply by it."""
-    return current_gpu().gluon and weight.dtype.itemsize == 2 and vector.suits(weight)
-
-
-def _pipelined_tiles(rows: float, weight: Matrix, activation: str | None) -> Tiles:
-    m = min(128, max(16, triton.next_power_of_2(math.ceil(rows))))
-    k, stages = {16: (256, 4), 32: (256, 3), 64: (128, 4), 128: (64, 5)}[m]
-    return Tiles(m, 128 // halves(activation), k, 4, stages, tma=True)
-
-
-def choose_tiles(rows: float, weight: Matrix, activation: str | None, aligned: bool) -> Tiles:
-    """For about `rows` tokens a matrix. Weights are the tensor cores' first operand, and a warp
-    has 16 rows of them: with more, their scales would pass through shared memory."""
-    assert weight.packing
-    if aligned and suits_pipeline(weight):
-        return _pipelined_tiles(rows, weight, activation)
-    if weight.dtype == torch.float32:
-        return Tiles(16, 32, CHUNK, 2, 2)
-    if rows <= 16:
-        tiles = Tiles(16, 64, 128, 4, 6)
-    elif rows <= 32 or (current_gpu().sm // 10 == 10 and halves(activation) == 2):
-        # On a B200 each of a step's eight products takes its own tensor memory.
-        tiles = Tiles(32, 64, 128, 4, 5)
-    elif rows <= 96 or not current_gpu().hopper:
-        tiles = Tiles(64, 64, 128, 4, 4)
-    else:
-        tiles = Tiles(128, 64, 128, 4, 3)
-    if 0 < weight.packing.group < tiles.k:  # several scales a step would go that way too
-        tiles = tiles._replace(k=CHUNK, stages=tiles.stages + 2)
-    k = min(tiles.k, max(CHUNK, triton.next_power_of_2(weight.packing.inputs)))
-    stage = 2 * k * tiles.m + k * tiles.n * halves(activation) * BITS[weight.packing.codes] // 8
-    room = current_gpu().shared_bytes - 4 * tiles.m * tiles.n
-    return tiles._replace(k=k, stages=min(tiles.stages, room // stage))
 
 
 def variant_of(weight: Matrix, tiles: Tiles, activation: str | None) -> GemmVariant:

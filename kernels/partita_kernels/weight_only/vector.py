@@ -48,6 +48,12 @@ def suits(weight: Matrix) -> bool:
     return BITS[packing.codes] == 4 and "input_groups" not in packing.extras
 
 
+def is_slow(weight: Matrix) -> bool:
+    """Long rows of FP4 take more arithmetic here than on the tensor cores."""
+    assert weight.packing
+    return weight.packing.codes == "fp4" and weight.packing.inputs > 2 * 32 * MOST_THREADS
+
+
 # Threads are the first axis everywhere, which makes Triton lay a warp along a row.
 @triton.jit
 def _load_block(
@@ -89,9 +95,10 @@ def _add_run(
         even, odd = words & (15 << 4 * J), words >> 16 & (15 << 4 * J)
         x *= INPUT_GAIN / 16**J
     else:
-        leading = words << 12 - 4 * J
-        pair = leading & 0x80008000 | leading >> 6 & 0x01C001C0
-        even, odd = pair << 16, pair & 0xFFFF0000
+        # A product makes two copies of a nibble: for the sign, and for the rest.
+        nibbles = words >> 8 * (J // 2) & (0x000F000F << 4 * (J % 2))
+        even = nibbles * (0x10400000 >> 4 * (J % 2)) & 0x81C00000
+        odd = nibbles * (0x1040 >> 4 * (J % 2)) & 0x81C00000
         x *= INPUT_GAIN
     x_even, x_odd = tl.split(tl.reshape(x, (V.threads, 1, 4, 2)))
     sums = tl.fma(even.to(tl.float32, bitcast=True), x_even, sums)
