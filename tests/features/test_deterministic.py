@@ -64,6 +64,47 @@ def test_200_repeats_are_bit_identical(tmp_path, family, overrides):
     assert distinct_replies(engine, 200) == 1
 
 
+def second_turns(engine):
+    """A conversation's second reply: computed afresh, in odd chunks, from the snapshot that the
+    first reply's decodes left, and after a preemption."""
+    prompt, more, rival = random_prompts(45, 5, 90)
+    sampling, asked = Sampling(seed=5, temperature=0.9), LogprobsRequest(top=3)
+    first = {"prompt": prompt, "max_tokens": 40, "sampling": sampling}
+    history = prompt + engine.run(first)[0].tokens + more
+    probe = {"prompt": history, "max_tokens": 50, "sampling": sampling, "logprobs": asked}
+    results = {"from a snapshot": engine.run(probe)[0]}
+    assert results["from a snapshot"].first("cached_tokens") == 80
+    for tokens in (640, 13):
+        engine.restart(replace(engine.plan.scheduler, max_batch_tokens=tokens))
+        results[f"in chunks of {tokens}"] = engine.run(probe)[0]
+    engine.restart_with_room(2, 112)
+    results["preempted"] = engine.run({"prompt": rival, "max_tokens": 50}, probe)[1]
+    assert engine.scheduler.stats().preemptions > 0  # of the later request
+    return {way: (result.tokens, result.logprobs) for way, result in results.items()}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_next", "quant=none"),
+        ("qwen3_5_text", "model.config_overrides.mamba_ssm_dtype=bfloat16"),
+        ("nemotron_h", "quant=fp8"),
+    ],
+)
+def test_a_recurrent_state_has_the_same_bits_however_it_came_about(tmp_path, family, overrides):
+    path = write_checkpoint(family, tmp_path, **WIDE)
+    plan = plan_for(path, *LIMITS, "cache.page_size=16", overrides, "deterministic=true")
+    replies = second_turns(LocalEngine(plan))
+    assert [way for way in replies if replies[way] != replies["in chunks of 640"]] == []
+
+
+@pytest.mark.parametrize("preset", ["qwen3_5_27b", "qwen3_5_35b_a3b", "nemotron3_nano"])
+def test_the_recurrent_hybrids_are_planned(preset):
+    plan = check(compose([f"model={preset}", "hardware=h200", "deterministic=true"])).plan
+    assert plan.deterministic and plan.cache.has_state
+
+
 @pytest.mark.gpu
 def test_with_an_adapter_and_not_without_the_key(checkpoints, adapted):  # noqa: F811
     overrides = (*LIMITS, "lora=triton", *named(adapted("llama")[1]))
