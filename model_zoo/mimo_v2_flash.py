@@ -41,6 +41,7 @@ def attention(config: ModelConfig, layer: int) -> Attention:
     if value_dim > plain.head_dim:
         config.refuse("v_head_dim", f"at most the head_dim of {plain.head_dim}")
     narrow = value_dim if value_dim < plain.head_dim else None
+    plain = replace(plain, deferred_value_gain=config.number("attention_value_scale", 1.0))
     return replace(plain, value_dim=narrow, window=window, sinks=sinks, output_bias=False)
 
 

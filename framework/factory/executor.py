@@ -19,7 +19,7 @@ from framework.runner.hooks.balance import Balancer
 from framework.runner.runner import Runner
 from framework.runner.startup import warm_up
 from framework.runner.startup.kernel_check import check_kernels, has_passed
-from framework.weights.loader import load, open_source
+from framework.weights.loader import load, open_source, with_cache_scales
 from framework.weights.source import Source
 
 if TYPE_CHECKING:  # one rank does without torch.distributed
@@ -48,7 +48,9 @@ def build_executor(
     device = _claim_device(plan)
     if plan.encoder:
         return build_encoder(plan, device, world.rank if world else 0)
-    source = open_source(plan, plan.checkpoint.architecture(), device)
+    architecture = plan.checkpoint.architecture()
+    source = open_source(plan, architecture, device)
+    plan = with_cache_scales(plan, architecture, source)
     watch.lap("checkpoint")
     if device.type == "cuda":
         try:

@@ -63,6 +63,7 @@ def build_model(plan: Plan, device: torch.device, group: Group, stage: int = 0) 
         adapters=adapters,
         draft_rows=plan.max_decodes if plan.speculation else 0,
         attends_in_pytorch=plan.attention.name == "torch",
+        cache_scales=plan.cache.scales,
     )
     decoder = StreamDecoder if architecture.final_connection else Decoder
     return decoder(architecture.stage(stage, parallel.pp), context)
@@ -73,7 +74,7 @@ def build_draft(plan: Plan, model: Decoder) -> DraftLayer | None:
         return None
     context = replace(model.context, adapters=None)
     if plan.speculation.checkpoint:
-        context = replace(context, quantization=Quantization())
+        context = replace(context, quantization=Quantization(), cache_scales={})
     if whole := context.expert_parallel:  # its experts are not counted, and stay where they are
         layers = {moe.name: 0 for moe in spec.moe_layers}
         even = replace(whole, plan=structs.replace(whole.plan, expert_counts=None), layers=layers)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.parallel.group import Group
-from framework.planner.plan import PLAIN, Dispatcher, ParallelPlan, Quantization
+from framework.planner.plan import PLAIN, CacheScales, Dispatcher, ParallelPlan, Quantization
 from framework.quant.format import Format
 from framework.spec.rope import QueryScale, Rope
 from framework.spec.tensors import Projection
@@ -62,6 +62,7 @@ class Context:
     adapters: AdapterRoom | None = None
     draft_rows: int = 0  # under speculation: so many leading tokens of a step may be drafts
     attends_in_pytorch: bool = False  # `attention=torch`, for layers with kernels of their own
+    cache_scales: Mapping[str, CacheScales] = field(default_factory=dict)  # by layer, if it has any
     ropes: dict[Rope, RopeTable] = field(default_factory=dict)  # as layers are built
 
     def format_of(self, projections: Sequence[Projection]) -> Format:

@@ -4,7 +4,7 @@ import pkgutil
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -99,9 +99,17 @@ class CacheGroupPlan(Struct, frozen=True):
         return min(blocks, cdiv(self.window, page_size) + cdiv(chunk, page_size) + 2)
 
 
+class CacheScales(NamedTuple):
+    """A layer's keys and values are its FP8 cache's entries times these."""
+
+    keys: float = 1.0
+    values: float = 1.0
+
+
 class CachePlan(Struct, frozen=True, kw_only=True):
     reuse_prefixes: bool
     fp8: bool = False  # otherwise keys and values have the model's dtype
+    scales: dict[str, CacheScales] = {}  # by layer; a rank reads them from the checkpoint
     page_size: int
     pool_tokens: int | None  # whole pages; None takes what `memory_fraction` leaves on a GPU
     eviction: Eviction = "lru"

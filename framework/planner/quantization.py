@@ -57,6 +57,11 @@ def choose_quantization(
 ) -> tuple[Layout, str]:
     """The choice, and the reason."""
     option, stored, formats = config.quant, source.stored, _Formats(config, hardware)
+    if config.cache.dtype == "fp8" and stored.foreign_cache:
+        raise ConfigError(
+            f"cache.dtype=fp8: the checkpoint's KV scales are for {stored.foreign_cache}, and do "
+            "not suit FP8; use cache.dtype=auto"
+        )
     asked = option.scheme
     if option.target is None:
         option = config.catalog.quant[stored.format]

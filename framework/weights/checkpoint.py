@@ -1,7 +1,7 @@
 """A checkpoint's tensors, checked against an architecture before any is read."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from framework.architecture import Architecture, Draft, Projection
 from framework.arithmetic import cdiv
 from framework.checkpoint import fetch_metadata, fetch_weights, stored_tensors
-from framework.errors import CheckpointError, ConfigError
+from framework.errors import CheckpointError
 from framework.planner.companions import module_files
-from framework.planner.manifest.entries import CODES, GAINS, INPUT_SCALES, SCALES, grid
+from framework.planner.manifest.entries import CODES, GAINS, INPUT_SCALES, SCALES, Entry, grid
 from framework.planner.manifest.model import Manifest
 from framework.planner.storage import MX_BLOCK, NVFP4_BLOCK, IntegerForm
 from framework.weights.integers import Integers
@@ -21,7 +21,6 @@ from framework.weights.joint_blocks import decode_joint_blocks
 from framework.weights.source import Stored
 from partita_kernels.operands import GROUP
 
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -89,14 +88,9 @@ class CheckpointSource(Manifest[Tensor]):
     def vector(self, name: str, size: int) -> Tensor:
         return self._entries[name].tensor
 
-    def check_fp8_cache(self) -> None:
-        """An unscaled FP8 cache holds values up to 448, which a calibrated scale of one means."""
-        for name, (tensor, label) in self._entries.items():
-            if name.endswith(CACHE_SCALES) and not (largest := tensor.float().max().item()) <= 1:
-                raise ConfigError(
-                    f"cache.dtype=fp8 would clip this model's keys or values: {label} is "
-                    f"{largest:g}, and the cache is not scaled; use cache.dtype=auto"
-                )
+    @property
+    def entries(self) -> Mapping[str, Entry[Tensor]]:
+        return self._entries
 
     def _integers(self, projection: Projection, form: IntegerForm) -> Integers:
         codes, _, zeros, groups = (

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
 import torch
+from msgspec import structs
 from rich.console import Console
 from rich.progress import Progress
 
 from framework.architecture import Architecture, Draft
 from framework.planner.plan import Plan
+from framework.weights.cache_scales import read_cache_scales
 from framework.weights.checkpoint import CheckpointSource, map_checkpoint
 from framework.weights.random import RandomSource
 from framework.weights.source import Source
@@ -38,10 +40,14 @@ def open_source(plan: Plan, architecture: Architecture | Draft, device: torch.de
     if checkpoint.random_weights:
         return RandomSource(plan.seed, device)
     tensors = map_checkpoint(checkpoint.path, checkpoint.revision, architecture)
-    source = CheckpointSource(architecture, tensors, plan.quantization.storage)
-    if plan.cache.fp8:
-        source.check_fp8_cache()
-    return source
+    return CheckpointSource(architecture, tensors, plan.quantization.storage)
+
+
+def with_cache_scales(plan: Plan, architecture: Architecture, source: Source) -> Plan:
+    if not (plan.cache.fp8 and isinstance(source, CheckpointSource)):
+        return plan
+    scales = read_cache_scales(architecture, source.entries)
+    return structs.replace(plan, cache=structs.replace(plan.cache, scales=scales))
 
 
 def load(parts: Sequence[Loadable], source: Source, device: torch.device, quiet: bool) -> None:

@@ -17,6 +17,7 @@ from framework.planner.plan import Plan
 from framework.planner.settings import read_settings
 from framework.planner.stored import recognize
 from framework.spec.rope import SERVED_LENGTH
+from framework.weights import cache_scales
 from framework.weights.checkpoint import FLOAT_TYPES, CheckpointSource, map_checkpoint
 
 
@@ -81,7 +82,8 @@ def stand_ins(specs: list[TensorSpec]) -> dict[str, Tensor]:
         try:
             if not isinstance(dtype, torch.dtype):
                 raise TypeError("torch has no such type")
-            value = torch.full((), int(not spec.name.endswith("zero_point")), dtype=dtype)
+            zero = spec.name.endswith(("zero_point", *cache_scales.SUFFIXES))
+            value = torch.full((), int(not zero), dtype=dtype)
             tensors[spec.name] = value.expand(spec.shape)
         except (RuntimeError, TypeError) as error:
             raise CheckpointError(
@@ -111,7 +113,7 @@ def _check_config(
 def _check_values(plan: Plan, architecture: Architecture, source: CheckpointSource) -> None:
     """What loading would only find once it had begun to write."""
     if plan.cache.fp8:
-        source.check_fp8_cache()
+        cache_scales.check_covered(architecture, source.entries, plan.cache.scales)
     quantization = plan.quantization
     # These schemes cannot be made from plain weights: they need the ranges of their inputs.
     static, blackwell = (quantization.scheme == scheme for scheme in ("static", "w4a4"))

@@ -167,3 +167,20 @@ def test_latent_rope_and_store(dtype, interleaved, rank, dim):
     )
     for pair in (*zip(found, expected, strict=True), caches.flatten(1, 3)):
         assert_close(*pair, TOLERANCES[dtype])
+
+
+def test_what_is_cached_is_divided_by_its_scale(dtype):
+    angles, slots, scales = torch.randn(5, 2, 3), torch.tensor([9, 3, 4, 15, 0]), (0.3, 7.0)
+    qkv, gain = torch.randn(5, 15 * 42).to(dtype), torch.randn(36).to(dtype)
+    found, plain = torch.zeros(2, 3, 4, 3, 4, 42, dtype=dtype)
+    shared = (angles, slots)
+    queries = rope.rope_and_store(qkv, *shared, *found[:2], None, 0.1, False, scales=scales)
+    expected = rope_reference.rope_and_store(qkv, *shared, *plain[:2], None, 0.1, False)
+    assert_close(queries, expected, TOLERANCES[dtype])
+    inputs = (qkv[:, :18].unflatten(1, (3, 6)), qkv[:, 18:60], *shared)
+    caches = [each[2].view(12, 1, 4, 42) for each in (found, plain)]
+    _, entries = rope.latent_rope_and_store(*inputs, caches[0], gain, 0.1, False, scale=5.0)
+    _, expected = rope_reference.latent_rope_and_store(*inputs, caches[1], gain, 0.1, False)
+    assert_close(5.0 * entries, expected, TOLERANCES[dtype])
+    for ours, theirs, scale in zip(found, plain, (*scales, 5.0), strict=True):
+        assert_close(scale * ours.flatten(0, 2), theirs.flatten(0, 2), TOLERANCES[dtype])

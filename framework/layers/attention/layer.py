@@ -2,6 +2,7 @@ from torch import Tensor
 
 from framework.layers.attention.spec import Attention
 from framework.layers.base import Layer, Parameter
+from framework.layers.cache_scales import rescaled, softmax_scale
 from framework.layers.context import Batch, Context, PagedView
 from framework.layers.linear import Linear
 from framework.layers.norm import NormLayer, WeightlessNorm
@@ -18,8 +19,10 @@ class AttentionLayer(Layer):
             norms = [WeightlessNorm(spec.head_dim, spec.qk_norm_eps, context)]
         self._norm_weights = (norms[0].weight, norms[-1].weight) if norms else None
         sinks = [Parameter(context, spec.sink_logits)] if spec.sink_logits else []
+        self._scales = context.cache_scales.get(spec.name)
+        scale = softmax_scale(spec.scale, self._scales)
         self._softmax = SoftmaxParams(
-            spec.scale, spec.window, spec.soft_cap, spec.chunked, sinks[0].values if sinks else None
+            scale, spec.window, spec.soft_cap, spec.chunked, sinks[0].values if sinks else None
         )
         self.parts = (self._qkv, self._output, *norms, *sinks)
         self.feeds(self._qkv)
@@ -34,6 +37,7 @@ class AttentionLayer(Layer):
         attended = cache.attention.attend(
             queries, *self._planes(cache), self._softmax, wanted if gates is None else "plain"
         )
+        attended = rescaled(attended, self._scales)
         if gates is not None:
             attended = self._ops.activation.gate_heads(attended.operand("plain"), gates, wanted)
         return self._output.partials(attended, batch.segments)
@@ -78,5 +82,6 @@ class AttentionLayer(Layer):
             gated=spec.gated,
             keys_as_values=spec.keys_as_values,
             value_norm=spec.value_norm,
+            scales=self._scales,
         )
         return queries, cache

@@ -21,6 +21,8 @@ class Attention(LayerSpec):
     query_scale: QueryScale | None = None
     value_dim: int | None = None  # if less than `head_dim`
     keys_as_values: bool = False  # there is no v_proj: values are k_proj's, before norm and rope
+    # The family multiplies values by this before it caches them; here the block's gain does it.
+    deferred_value_gain: float = 1.0
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm_eps: float | None = None  # None: queries and keys are not normed

@@ -2,6 +2,7 @@ from torch import Tensor
 
 from framework.layers.attention.layer import AttentionLayer
 from framework.layers.block_sparse.spec import BlockSparseAttention
+from framework.layers.cache_scales import rescaled
 from framework.layers.context import Batch, Context, PagedView
 from framework.layers.linear import Linear
 from framework.layers.norm import NormLayer
@@ -32,9 +33,9 @@ class BlockSparseLayer(AttentionLayer):
             chosen,
             cache.lookup,
             block=self._spec.block,
-            scale=self._spec.scale,
+            scale=self._softmax.scale,
         )
-        return self._output.partials(Activations(attended), batch.segments)
+        return self._output.partials(rescaled(Activations(attended), self._scales), batch.segments)
 
     def store(self, x: Activations, batch: Batch) -> None:
         super().store(x, batch)

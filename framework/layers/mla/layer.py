@@ -3,6 +3,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from framework.layers.base import Layer
+from framework.layers.cache_scales import rescaled, softmax_scale
 from framework.layers.context import Batch, Context, PagedView
 from framework.layers.linear import Linear
 from framework.layers.mla.spec import LatentAttention
@@ -34,6 +35,8 @@ class LatentAttentionLayer(Layer):
         self._latent_norm = NormLayer(spec.latent_norm, context)
         latent_up, self._output = Linear(context, spec.latent_up), Linear(context, spec.output)
         self._up = latent_up.weight.values.unflatten(0, (-1, spec.plain_dim + spec.value_dim))
+        self._scales = context.cache_scales.get(spec.name)
+        self._softmax = SoftmaxParams(softmax_scale(spec.scale, self._scales))
         self.parts = (
             self._down,
             self._latent_norm,
@@ -49,9 +52,13 @@ class LatentAttentionLayer(Layer):
             for part in (plain, rotated):
                 part.mul_(batch.caches.query_gains(scale))
         attended = cache.attention.attend_latent(
-            plain, rotated, entries, cache.planes[0], self._up, SoftmaxParams(self._spec.scale)
+            plain, rotated, entries, cache.planes[0], self._up, self._softmax
         )
-        return self._output.partials(Activations(attended.flatten(1)), batch.segments)
+        return self._partials(attended, batch)
+
+    def _partials(self, attended: Tensor, batch: Batch) -> Tensor:
+        heads = rescaled(Activations(attended.flatten(1)), self._scales)
+        return self._output.partials(heads, batch.segments)
 
     def store(self, x: Activations, batch: Batch) -> Latents:
         spec, sizes = self._spec, [len(rows) for rows in self._down.rows]
@@ -73,5 +80,6 @@ class LatentAttentionLayer(Layer):
             norm=self._latent_norm.weight,
             eps=spec.norm_eps,
             interleaved=spec.rope.interleaved,
+            scale=self._scales.keys if self._scales else None,
         )
         return Latents(queries[..., : spec.plain_dim], rotated, entries, cache, normed)

@@ -5,7 +5,6 @@ from framework.layers.context import Batch, Context, PagedView, RopeTable
 from framework.layers.linear import Linear
 from framework.layers.mla.layer import LatentAttentionLayer, Latents
 from framework.layers.sparse_attention.spec import Indexer, SparseAttention
-from partita_kernels.attention.interface import SoftmaxParams
 from partita_kernels.operands import Activations, Encoding
 
 
@@ -68,9 +67,9 @@ class SparseAttentionLayer(LatentAttentionLayer):
             chosen = indexer.choose(x.operand("plain"), compressed, keys, self._top_k)
             batch.caches.set_choice(chosen)
         attended = batch.caches.over_choice(spec.name).attend_latent(
-            *stored[:3], stored.cache.planes[0], self._up, SoftmaxParams(spec.scale)
+            *stored[:3], stored.cache.planes[0], self._up, self._softmax
         )
-        return self._output.partials(Activations(attended.flatten(1)), batch.segments)
+        return self._partials(attended, batch)
 
     def store(self, x: Activations, batch: Batch) -> Latents:
         if indexer := self._indexer:

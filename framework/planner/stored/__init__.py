@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from framework.errors import ConfigError
@@ -26,10 +27,11 @@ def recognize(
             stored = READERS[method]({"expert_dtype": config.get("expert_dtype"), **settings})
             for pattern in (*stored.skip, *(pattern for pattern, _ in stored.mixed)):
                 re.compile(pattern)
-            return stored
+            return replace(stored, foreign_cache=_foreign_cache(settings))
         if modelopt_file:
             origin = os.path.join(folder, "hf_quant_config.json")
-            return modelopt.read(modelopt_file)
+            stored = modelopt.read(modelopt_file)
+            return replace(stored, foreign_cache=_foreign_cache(modelopt_file))
         origin = folder or "the checkpoint"
         return _undeclared(tensors)
     except Unsupported as error:
@@ -41,6 +43,15 @@ def recognize(
         raise ConfigError(
             f"the quantisation settings in {origin} are malformed ({error})"
         ) from None
+
+
+def _foreign_cache(settings: Settings) -> str | None:
+    settings = settings.get("quantization", settings)
+    scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    if isinstance(scheme, Mapping):
+        kind = f"{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}"
+        scheme = None if scheme.get("dynamic") is True else kind
+    return None if not scheme or scheme.lower() in ("fp8", "float8") else scheme
 
 
 def _exempting(format: str, settings: Settings) -> Stored:

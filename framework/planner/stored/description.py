@@ -29,6 +29,7 @@ class Stored:
     mixed: tuple[tuple[str, Form], ...] = ()  # the same, for modules in forms of their own
     packer: Packer = "compressed-tensors"
     prefix: str = DECODER  # of the decoder's names, which the expressions are written in
+    foreign_cache: str | None = None  # what its KV scales were calibrated for, if that is not FP8
 
     @property
     def format(self) -> str:

@@ -135,6 +135,6 @@ def _setting(runner: Runner, plan: Plan) -> dict[str, Any]:
         "steps": [plan.max_decodes, plan.scheduler.max_batch_tokens, plan.deterministic],
         "lora": plan.lora and [plan.lora.backend.target, plan.lora.slots, plan.lora.max_rank],
         "speculative": plan.speculation and plan.speculation.method,
-        "cache": [plan.cache.page_size, plan.cache.fp8],
+        "cache": [plan.cache.page_size, plan.cache.fp8, bool(plan.cache.scales)],
         "parallel": [plan.parallel.mode, plan.parallel.sizes],
     }

@@ -85,6 +85,7 @@ def store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 #   qkv           [T, *]  contiguous: queries * query_step heads, the keys, and any values
 #   keys, values  [pages, keys, page, dim or value_dim]  lines lie H.line apart; offsets are int64
 #   q_norm, k_norm  [dim], or None
+#   key_gain, value_gain  multiply what is cached, or are None
 #
 # Grid: (T * the blocks of queries and then of keys,). The program of a key copies its value too.
 @triton.jit
@@ -98,6 +99,8 @@ def _rope_and_store(
     k_norm: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    key_gain: tl.tensor,
+    value_gain: tl.tensor,
     H: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -139,6 +142,8 @@ def _rope_and_store(
         if H.value_norm:
             value *= tl.rsqrt(tl.sum(value * value, axis=1, keep_dims=True) / H.value_dim + eps)
         key = load_rotated(own_keys, inside, angles, H, norm)
+        if key_gain is not None:
+            key, value = key * key_gain, value * value_gain
         line = (slot // H.page * H.keys + kv_heads) * H.page + slot % H.page
         store_cached(keys + line * H.line + channels, key, inside)
         store_cached(values + line * H.line + channels, value, in_value)
@@ -162,6 +167,7 @@ def _latent_rope_and_store(
     rotated: tl.tensor,
     entries: tl.tensor,
     eps: tl.tensor,
+    entry_gain: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
@@ -187,6 +193,8 @@ def _latent_rope_and_store(
         content = tl.load(latent + token * LATENT_STRIDE + columns, in_content, 0.0).to(tl.float32)
         key = load_rotated(latent + token * LATENT_STRIDE + LATENT, in_key, angles, H)
         content *= tl.rsqrt(tl.sum(content * content) / LATENT + eps) * gain
+        if entry_gain is not None:
+            content, key = content * entry_gain, key * entry_gain
         tl.store(entries + token * (LATENT + H.dim) + columns, content, in_content)
         tl.store(entries + token * (LATENT + H.dim) + LATENT + channels, key, in_key)
         store_cached(cached + columns, content, in_content)
@@ -207,6 +215,7 @@ def rope_and_store(
     gated: bool = False,
     keys_as_values: bool = False,
     value_norm: bool = False,
+    scales: tuple[float, float] | None = None,
 ) -> Tensor:
     (_, kv_heads, page, dim), value_dim, line = keys.shape, values.shape[3], keys.stride(2)
     assert qkv.is_contiguous() and keys.stride() == values.stride() and value_dim <= dim
@@ -236,7 +245,8 @@ def rope_and_store(
     grid = (tokens * (triton.cdiv(heads, block) + triton.cdiv(kv_heads, shape.key_block)),)
     tensors = (qkv, angles, slots, keys, values, *(norms or (None, None)), out)
     warps = warps_for(block * shape.width, per_thread)
-    launch(_rope_and_store, grid, *tensors, float(eps), shape, num_warps=warps)
+    gains = (1 / scales[0], 1 / scales[1]) if scales else (None, None)
+    launch(_rope_and_store, grid, *tensors, float(eps), *gains, shape, num_warps=warps)
     return out
 
 
@@ -249,6 +259,7 @@ def latent_rope_and_store(
     norm: Tensor,
     eps: float,
     interleaved: bool,
+    scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, dim = queries.shape
     assert queries.stride(2) == latent.stride(1) == 1 and cache.is_contiguous()
@@ -266,5 +277,6 @@ def latent_rope_and_store(
     grid = (tokens, triton.cdiv(heads, shape.block) + 1)
     tensors = (queries, latent, angles, slots, cache, norm, rotated, entries)
     layout = (*queries.stride()[:2], latent.stride(0), len(norm), padded_width(len(norm)), shape)
-    launch(_latent_rope_and_store, grid, *tensors, float(eps), *layout, num_warps=2)
+    numbers = (float(eps), 1 / scale if scale else None)
+    launch(_latent_rope_and_store, grid, *tensors, *numbers, *layout, num_warps=2)
     return rotated, entries

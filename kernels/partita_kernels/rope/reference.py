@@ -44,12 +44,14 @@ def rope_and_store(
     gated: bool = False,
     keys_as_values: bool = False,
     value_norm: bool = False,
+    scales: tuple[float, float] | None = None,
 ) -> Tensor:
     """Norm and rotate queries and keys, cache keys and values, and return the queries.
 
     A row of `qkv` holds all queries, then all keys, then all values unless `keys_as_values`.
     Each cache is [pages, kv_heads, page, dim], where that of the values may be narrower.
     A layer that keeps no KV passes caches of no heads. If `gated`, a gate follows each query.
+    Keys and values are divided by `scales` as they are cached.
     """
     _, kv_heads, _, dim = keys.shape
     first_value = qkv.shape[1] - kv_heads * values.shape[3]
@@ -67,7 +69,10 @@ def rope_and_store(
         )
         qk = torch.cat(tuple(normed), dim=1)
     qk, places = rotate(qk, angles, interleaved), _places(keys, slots)
-    _store(keys, places, qk[:, queries:])
+    k = qk[:, queries:]
+    if scales:
+        k, v = k / scales[0], v.float() / scales[1]
+    _store(keys, places, k)
     _store(values, places, v)
     return qk[:, :queries].to(qkv.dtype)
 
@@ -81,13 +86,16 @@ def latent_rope_and_store(
     norm: Tensor,
     eps: float,
     interleaved: bool,
+    scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the rotated queries and the new cache entries, which are also stored.
 
     `queries` is [tokens, heads, rope_dim]. `latent` is [tokens, latent_dim + rope_dim]: its first
     part is normed and its second rotated. The cache is [pages, 1, page, latent_dim + rope_dim].
+    The entries are divided by `scale`.
     """
     content, key = latent[:, None, : len(norm)], latent[:, None, len(norm) :]
     entries = torch.cat((rms_norm(content, norm, eps), rotate(key, angles, interleaved)), dim=-1)
+    entries = entries / scale if scale else entries
     store_lines(cache, slots, entries)
     return rotate(queries, angles, interleaved).to(queries.dtype), entries[:, 0].to(latent.dtype)
