@@ -17,6 +17,7 @@ from framework.spec.layer import LayerSpec
 from framework.spec.pooler import Pooler
 from framework.spec.tensors import Norm, Projection, Shard, Vector, Weight
 from framework.spec.tower import Tower
+from framework.spec.wrappers import HEAD
 
 DRAFT = "#draft"  # after the names of a draft's caches
 UNBOUNDED_CONTEXT = 2**17  # for a model none of whose layers has a limit
@@ -115,7 +116,7 @@ class Architecture:
 
     @property
     def head(self) -> Projection:
-        return self.embedding if self.tied_head else self._over_vocabulary("lm_head")
+        return self.embedding if self.tied_head else self._over_vocabulary(HEAD)
 
     @property
     def streams(self) -> int:

@@ -133,6 +133,10 @@ class Decoder(Composite):
             scores = torch.tanh_(scores.div_(cap)).mul_(cap)
         return scores
 
+    def precompile_head(self) -> None:
+        assert self._head
+        self._head.precompile()
+
     def distinct_blocks(self) -> list[int]:
         """A few blocks that, run in this order, launch every kernel variant of the whole model."""
         kinds = [

@@ -1,5 +1,6 @@
 """A matrix with a row for each token, split over ranks: an embedding, a head, or both."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -7,6 +8,9 @@ from framework.architecture import Projection
 from framework.arithmetic import cdiv
 from framework.layers.context import Context
 from framework.layers.linear import Linear
+from partita_kernels.operands import Activations
+
+QUANTIZED_ROWS = 256  # at a time: for many more, a packed matrix would be decoded whole
 
 
 class VocabularyTable(Linear):
@@ -24,9 +28,25 @@ class VocabularyTable(Linear):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocabulary], whole on every rank."""
-        scores, ranks = self._ops.gemm.logits(hidden, self.weight.values), self._group.shard.size
+        scores, ranks = self._scores(hidden), self._group.shard.size
         if ranks == 1:
             return scores
         share = cdiv(self._size, ranks)
         gathered = self._group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
         return gathered.transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+
+    def precompile(self) -> None:
+        """A quantised head's kernels depend on the number of tokens."""
+        if self.weight.scales is not None:
+            shape = (QUANTIZED_ROWS, len(self._columns))
+            hidden = self.weight.values.new_zeros(shape, dtype=self.weight.dtype)
+            for power in range(QUANTIZED_ROWS.bit_length()):
+                self._scores(hidden[: 1 << power])
+
+    def _scores(self, hidden: Tensor) -> Tensor:
+        if self.weight.scales is None:
+            return self._ops.gemm.logits(hidden, self.weight.values)
+        if len(hidden) > QUANTIZED_ROWS:
+            return torch.cat([self._scores(rows) for rows in hidden.split(QUANTIZED_ROWS)])
+        partials = self.partials(Activations(hidden), precise=True)
+        return partials[:, 0] if partials.shape[1] == 1 else partials.sum(1)

@@ -30,6 +30,7 @@ class Format:
     needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
     narrow_gemms: ClassVar[bool] = False  # activations are quantised too, so they run faster
     widens: ClassVar[bool] = False  # a large step has one dense matrix at a time in 16 bits
+    holds_head: ClassVar[bool] = True  # its GEMMs can return float32
     remark: ClassVar[str] = ""  # for the plan
     schemes: ClassVar[dict[str, type["Format"]]] = {}  # by `quant.scheme`; the first is the default
 
@@ -249,6 +250,7 @@ class Nvfp4(Nvfp4Unpacking):
 class TorchaoInt8(Format):
     implementation = "framework.quant.torchao.Int8WeightOnly"
     packages = {"torchao": "torchao"}
+    holds_head = False
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:

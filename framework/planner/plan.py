@@ -14,7 +14,7 @@ from framework.arithmetic import cdiv
 from framework.config.schema import Eviction, QueueOrder, Routing, WritePolicy
 from framework.control import ExpertCounts
 from framework.planner.storage import Storage
-from framework.spec.wrappers import DECODER
+from framework.spec.wrappers import DECODER, HEAD
 
 UNQUANTIZED = "none"
 
@@ -60,13 +60,17 @@ class Quantization(Struct, frozen=True, kw_only=True):
     mixed: tuple[tuple[str, Backend], ...] = ()  # the same, for those stored in another format
     prefix: str = DECODER  # of those names
     modules: tuple[tuple[str, Backend], ...] = ()  # the user's patterns, with their formats
+    head: Backend = PLAIN  # which `name` does not reach
 
     @property
     def formats(self) -> list[Backend]:
         others = (format for _, format in (*self.modules, *self.mixed))
-        return [Backend(self.name, self.target, self.options), *others]
+        head = [self.head] * (self.head != PLAIN)
+        return [Backend(self.name, self.target, self.options), *others, *head]
 
     def format_of(self, projection: Projection) -> Backend:
+        if projection.name == HEAD:
+            return self.head
         return self.format_named(projection.name) if projection.quantizable else PLAIN
 
     def format_named(self, module: str) -> Backend:

@@ -4,17 +4,18 @@ import re
 
 from msgspec import structs
 
-from framework.architecture import Projection
+from framework.architecture import Architecture, Projection
 from framework.config.schema import Config, Option
 from framework.errors import ConfigError
 from framework.planner.declarations import declared
 from framework.planner.formats import Format
 from framework.planner.hardware import Hardware
-from framework.planner.plan import Backend, Quantization
+from framework.planner.plan import PLAIN, UNQUANTIZED, Backend, Quantization
 from framework.planner.source import Source
 from framework.planner.stored.description import Stored
 from framework.planner.stored.patterns import by_components
 from framework.planner.weights import Layout, distinct_weights
+from framework.spec.wrappers import HEAD
 
 
 class _Formats:
@@ -41,13 +42,37 @@ class _Formats:
             (pattern, self.resolve(form.format, form.scheme)) for pattern, form in stored.mixed
         )
 
+    def stored_head(self, source: Source) -> Backend:
+        form = source.stored.head
+        if form.format == UNQUANTIZED or not _has_own_head(source):
+            return PLAIN
+        return self.resolve(form.format, form.scheme)
+
+    def head(
+        self, source: Source, modules: tuple[tuple[str, Backend], ...], usual: Backend
+    ) -> Backend:
+        head = next((format for pattern, format in modules if re.fullmatch(pattern, HEAD)), usual)
+        if head.name == UNQUANTIZED or not _has_own_head(source):
+            return PLAIN
+        if not self.declarations[head.key].holds_head:
+            raise ConfigError(f"quant.modules.{head.name} cannot hold {HEAD}; use another format")
+        return self.resolve(head.name) if self.declarations[head.key].needs_input_scales else head
+
+
+def _has_own_head(source: Source) -> bool:
+    return isinstance(source.architecture, Architecture) and not source.architecture.tied_head
+
 
 def stored_layout(config: Config, source: Source, dtype: str) -> Layout:
     """The weights as the checkpoint holds them."""
     formats, stored = _Formats(config, None), source.stored
     main = formats.resolve(stored.format, stored.scheme)
     quantization = Quantization(
-        **structs.asdict(main), skip=stored.skip, mixed=formats.mixed(stored), prefix=stored.prefix
+        **structs.asdict(main),
+        skip=stored.skip,
+        mixed=formats.mixed(stored),
+        prefix=stored.prefix,
+        head=formats.stored_head(source),
     )
     return Layout(source.architecture, quantization, formats.declarations, dtype)
 
@@ -77,6 +102,14 @@ def choose_quantization(
     if as_stored and stored.scheme and scheme != stored.scheme:
         reason = f"converted from quant.scheme={stored.scheme} on load"
     main = formats.resolve(option.name, scheme, option)
+    modules = tuple(
+        (by_components(names), main if name == main.name else formats.resolve(name))
+        for name, names in _module_formats(config, source).items()
+    )
+    head = formats.stored_head(source) if as_stored else PLAIN
+    if head != PLAIN and stored.head == stored.form:  # it then follows quant.scheme
+        head = main
+    head = formats.head(source, modules, head)
     quantization = Quantization(
         **structs.asdict(main),
         scheme=scheme,
@@ -85,10 +118,8 @@ def choose_quantization(
         skip=stored.skip if as_stored else (),
         mixed=formats.mixed(stored) if as_stored else (),
         prefix=stored.prefix,
-        modules=tuple(
-            (by_components(names), main if name == main.name else formats.resolve(name))
-            for name, names in _module_formats(config, source).items()
-        ),
+        modules=modules,
+        head=head,
     )
     layout = Layout(source.architecture, quantization, formats.declarations, dtype)
     for format in quantization.formats:
@@ -106,6 +137,8 @@ def choose_quantization(
             raise ConfigError(f"{key} {why}")
     if others := sorted({format.name for _, format in quantization.mixed} - {main.name}):
         reason += f", with some modules in {' and '.join(others)}"
+    if head != PLAIN:
+        reason += f", with the head in {head.name}"
     return layout, ", ".join(filter(None, (reason, layout.formats[main.key].remark)))
 
 
@@ -118,11 +151,18 @@ def _module_formats(config: Config, source: Source) -> dict[str, list[str]]:
         weights = source.architecture.weights()
         modules = [w.name for w in weights if isinstance(w, Projection) and w.quantizable]
         for pattern in patterns:
-            if not any(map(re.compile(by_components([pattern])).fullmatch, modules)):
+            matches = re.compile(by_components([pattern])).fullmatch
+            if any(map(matches, modules)) or (matches(HEAD) and _has_own_head(source)):
+                continue
+            if matches(HEAD):
                 raise ConfigError(
-                    f"quant.modules.{name}: no matrix that can be quantised matches {pattern}; "
-                    f"use parts of a name such as {modules[0]}"
+                    f"quant.modules.{name}: this model has no {HEAD} apart from its embedding, "
+                    f"which cannot be quantised; leave out {pattern}"
                 )
+            raise ConfigError(
+                f"quant.modules.{name}: no matrix that can be quantised matches {pattern}; "
+                f"use parts of a name such as {modules[0]}"
+            )
     return config.quant.modules or {}
 
 

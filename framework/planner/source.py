@@ -21,7 +21,7 @@ from framework.planner.stored import recognize
 from framework.planner.stored.description import NamedForm, Stored
 from framework.planner.stored.patterns import plain_modules
 from framework.spec.tower import PROCESSOR
-from framework.spec.wrappers import decoder_prefix
+from framework.spec.wrappers import HEAD, decoder_prefix
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 QUANTIZED_TENSORS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
@@ -123,10 +123,14 @@ def _read_stored(folder: Path, values: dict[str, Any], random: bool) -> Stored:
     modelopt_file = folder / "hf_quant_config.json"
     modelopt = read_json(modelopt_file) if modelopt_file.is_file() else {}
     stated = modelopt or any(values.get(key) for key in QUANTIZATION_KEYS)
-    tensors = {} if stated or random else stored_tensors(folder)
-    stored = recognize(values, modelopt, tensors, str(folder))
+    names = stored_tensors(folder) if stated or not random else {}
+    stored = recognize(values, modelopt, {} if stated else names, str(folder))
+    if not names:
+        return stored
+    modules = (name.rpartition(".")[0] for name in names if name.endswith(QUANTIZED_TENSORS))
+    stored = stored.with_head(next((m for m in modules if m.rpartition(".")[2] == HEAD), None))
     unlisted = stored.packer != "compressed-tensors"  # GPTQ and AWQ need not list what they leave
-    if not (stored.skip or stored.mixed or unlisted) or not (names := stored_tensors(folder)):
+    if not (stored.skip or stored.mixed or unlisted):
         return stored
     skip = stored.skip + (plain_modules(names) if unlisted else ())
     return replace(stored, skip=skip, prefix=decoder_prefix(names))

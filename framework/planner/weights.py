@@ -59,6 +59,7 @@ class Layout:
             len(weight.rows(Shard(0, tp))) * len(weight.columns(Shard(0, tp)))
             for weight, moe in distinct_weights(self.architecture)
             if isinstance(weight, Projection) and not moe and self.format_of(weight).widens
+            if weight.split != "vocabulary"  # a head takes its tokens a few at a time
         )
         return 2 * max(sizes, default=0) * DTYPE_BYTES[self.dtype]
 
@@ -70,7 +71,7 @@ class Layout:
                 if parallel.tp > moe.experts:
                     return f"is more than the {moe.experts} experts of {moe.name}"
                 continue
-            if not isinstance(weight, Projection) or weight.split is None:
+            if not isinstance(weight, Projection) or weight.split in (None, "vocabulary"):
                 continue
             by_inputs = weight.split == "inputs"
             whole = weight.inputs if by_inputs else weight.outputs

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 DECODER = "model."  # what a family's names begin with
+HEAD = "lm_head"  # unless it is tied to the embedding
 # Other spellings, and ours. The last three are those of a model saved without its head.
 PREFIXES = (
     ("model.language_model.", DECODER),

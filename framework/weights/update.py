@@ -125,7 +125,7 @@ def _check_values(plan: Plan, architecture: Architecture, source: CheckpointSour
         needs_range = blackwell or (static and ".experts." not in weight.name)
         if (
             needs_range
-            and quantization.format_of(weight).name == quantization.name
+            and quantization.format_of(weight).target == quantization.target
             and not calibrated
         ):
             raise CheckpointError(

@@ -4,6 +4,7 @@ import re
 
 from framework.planner.storage import FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK
 from framework.planner.stored.description import (
+    PLAIN,
     Form,
     NamedForm,
     Settings,
@@ -15,7 +16,8 @@ from framework.planner.stored.description import (
 from framework.planner.stored.patterns import all_but, listed, module_patterns
 from framework.spec.wrappers import decoder_prefix
 
-_NEVER_QUANTIZED = re.compile(r"Embedding|ParallelLMHead|.*(embed_tokens|lm_head)\W*")
+_HEAD = re.compile(r"ParallelLMHead|.*lm_head\W*")
+_TABLES = re.compile(r"Embedding|ParallelLMHead|.*(embed_tokens|lm_head)\W*")
 
 
 def read(settings: Settings) -> Stored:
@@ -24,13 +26,15 @@ def read(settings: Settings) -> Stored:
     if settings.get("transform_config"):
         refuse("needs online transforms")
     groups = [group for group in (settings.get("config_groups") or {}).values() if group["weights"]]
-    # Embeddings and the head are decoded on load, whatever the other layers' format.
-    tables = [g for g in groups if all(map(_NEVER_QUANTIZED.fullmatch, listed(g, "targets")))]
-    groups = [group for group in groups if group not in tables]
     packing = settings.get("format")
+    heads = (g for g in groups if any(map(_HEAD.fullmatch, listed(g, "targets"))))
+    head = next((_form(group, packing) for group in heads), PLAIN)
+    # The embedding's and the head's groups say nothing of the other layers.
+    tables = [g for g in groups if all(map(_TABLES.fullmatch, listed(g, "targets")))]
+    groups = [group for group in groups if group not in tables]
     forms = {name: _form(g, packing) for g in groups for name in listed(g, "targets")}
     if not forms:
-        return Stored()
+        return Stored(head=head)
     ignored = listed(settings, "ignore")
     skip = module_patterns(ignored)
     if "Linear" not in forms:
@@ -38,10 +42,11 @@ def read(settings: Settings) -> Stored:
     main = forms.get("Linear") or narrowest(list(forms.values()))
     packed_tables = [g for g in tables if (g.get("format") or packing) == "pack-quantized"]
     mixed = _by_precedence(forms) if len(set(forms.values())) > 1 else ()
-    mixed += tuple(("lm_head", _form(group, packing)) for group in packed_tables)
+    mixed += tuple((".*embed_tokens", _form(group, packing)) for group in packed_tables)
     inputs = [group.get("input_activations") for group in groups]
     calibrated = all(each and each.get("dynamic") in (None, False, "local") for each in inputs)
-    return Stored(main, skip, calibrated, mixed, prefix=decoder_prefix((*ignored, *forms)))
+    prefix = decoder_prefix((*ignored, *forms))
+    return Stored(main, skip, calibrated, mixed, prefix=prefix, head=head)
 
 
 def _by_precedence(forms: dict[str, Form]) -> tuple[tuple[str, Form], ...]:

@@ -1,7 +1,8 @@
 """What is known of a checkpoint's formats before its tensors are read."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from framework.planner.formats import GROUPS
@@ -29,6 +30,7 @@ class Stored:
     mixed: tuple[tuple[str, Form], ...] = ()  # the same, for modules in forms of their own
     packer: Packer = "compressed-tensors"
     prefix: str = DECODER  # of the decoder's names, which the expressions are written in
+    head: Form = PLAIN
     foreign_cache: str | None = None  # what its KV scales were calibrated for, if that is not FP8
 
     @property
@@ -39,9 +41,20 @@ class Stored:
     def scheme(self) -> str | None:
         return self.form.scheme
 
+    def with_head(self, module: str | None) -> "Stored":
+        """`module` is the head's name if its tensors are quantised. Settings may not say: many
+        leave it unquantised without listing it."""
+        if module is None:
+            return replace(self, head=PLAIN)
+        if self.head != PLAIN:
+            return self
+        own = (form for pattern, form in self.mixed if re.fullmatch(pattern, module))
+        return replace(self, head=next(own, self.form))
+
     @property
     def storage(self) -> Storage:
-        forms = dict.fromkeys((self.form, *(form for _, form in self.mixed)))
+        head = [self.head] * (self.head != PLAIN)
+        forms = dict.fromkeys((self.form, *(form for _, form in self.mixed), *head))
         integers = tuple(form for form in forms if isinstance(form, IntegerForm))
         return Storage(tuple(form.format for form in forms), self.packer, integers)
 

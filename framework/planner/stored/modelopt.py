@@ -4,6 +4,7 @@ import re
 
 from framework.planner.storage import MX_BLOCK, NVFP4_BLOCK
 from framework.planner.stored.description import (
+    PLAIN,
     Form,
     NamedForm,
     Settings,
@@ -12,7 +13,7 @@ from framework.planner.stored.description import (
     refuse,
 )
 from framework.planner.stored.patterns import all_but, any_of, glob, listed
-from framework.spec.wrappers import decoder_prefix
+from framework.spec.wrappers import HEAD, decoder_prefix
 
 FORMATS = {
     "FP8": "fp8",
@@ -46,6 +47,7 @@ def read(settings: Settings) -> Stored:
         (*skip, all_but(patterns.values())),
         mixed=tuple((pattern, form) for form, pattern in patterns.items() if form != main),
         prefix=decoder_prefix(layers),
+        head=next((_form(own) for name, own in layers.items() if name.endswith(HEAD)), PLAIN),
     )
 
 
