@@ -180,6 +180,17 @@ def _why_ungated(needs: Needs) -> str | None:
     return None if gated else "cannot run experts that have no gate"
 
 
+def _why_misaligned(needs: Needs, hidden_unit: int, width_unit: int) -> str | None:
+    ranks = 1 if needs.parallel.expert_parallel else needs.parallel.tp
+    for moe in needs.architecture.moe_layers:
+        if moe.expert_inputs % hidden_unit or moe.width % (width_unit * ranks):
+            return (
+                f"needs experts in multiples of {hidden_unit} by {width_unit}, and a rank's are "
+                f"{moe.expert_inputs} by {moe.width // ranks}"
+            )
+    return None
+
+
 class TritonMoe(Triton):
     implementation = "partita_kernels.moe.fused.Backend"
     mechanisms = EVERY_MECHANISM
@@ -193,13 +204,19 @@ class TritonMoe(Triton):
 class TritonKernelsMoe(Triton):
     implementation = "partita_kernels.moe.ogs.Backend"
     library = TRITON_KERNELS
+    mechanisms = ("expert_biases", "clamped_swiglu")
+    MXFP4_MULTIPLES = (64, 32)  # of the hidden size and the experts' width
 
     @classmethod
     def why_unsupported(cls, needs: Needs) -> str | None:
         if (why := super().why_unsupported(needs)) or not needs.expert_formats:
             return why
-        why = _why_wrong_format(needs, only=[UNQUANTIZED])
-        return why or _why_wrong_dtype(needs) or _why_ungated(needs)
+        why = _why_wrong_format(needs, only=[UNQUANTIZED, "mxfp4"])
+        why = why or _why_wrong_dtype(needs) or _why_ungated(needs)
+        if why or "mxfp4" not in needs.expert_formats:
+            return why
+        why = _why_not_hopper(needs) or _why_misaligned(needs, *cls.MXFP4_MULTIPLES)
+        return why and f"with quant=mxfp4 {why}"
 
 
 class CutlassMoe(Triton):
@@ -213,24 +230,13 @@ class CutlassMoe(Triton):
         why = super().why_unsupported(needs) or _why_ungated(needs)
         if why or needs.expert_formats <= {NVFP4_W4A4}:
             return why
+        unit = max(cls.MULTIPLES.get(name, 1) for name in needs.expert_formats)
         return (
             _why_wrong_format(needs, only=cls.MULTIPLES)
             or _why_not_hopper(needs)
             or _why_wrong_dtype(needs)
-            or cls._why_misaligned(needs)
+            or _why_misaligned(needs, unit, unit)
         )
-
-    @classmethod
-    def _why_misaligned(cls, needs: Needs) -> str | None:
-        unit = max(cls.MULTIPLES[name] for name in needs.expert_formats)
-        ranks = 1 if needs.parallel.expert_parallel else needs.parallel.tp
-        for moe in needs.architecture.moe_layers:
-            if moe.hidden % unit or moe.width % (unit * ranks):
-                return (
-                    f"needs experts in multiples of {unit} each way, and a rank's are "
-                    f"{moe.hidden} by {moe.width // ranks}"
-                )
-        return None
 
 
 class TorchMoe(Support):

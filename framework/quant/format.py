@@ -37,6 +37,10 @@ class Format(ABC):
         """This format, for a rank's part of that matrix."""
         return self
 
+    def held_for(self, backend: MoeBackend) -> "Format":
+        """This format, in the layout that a MoE backend wants of experts."""
+        return self
+
     @abstractmethod
     def allocate(
         self,

@@ -136,6 +136,12 @@ class Microscaled(WeightOnly):
 
     bits: int
 
+    def held_for(self, backend: MoeBackend) -> Format:
+        if self.bits == 4 and backend.swizzles_mxfp4:  # that module imports the backend's library
+            swizzled: Format = import_module("framework.quant.swizzled").SwizzledMxfp4(self.bits)
+            return swizzled
+        return self
+
     def _packing(self, inputs: int) -> Packing:
         return Packing("fp4" if self.bits == 4 else "fp8", inputs, MX_BLOCK)
 

@@ -1,6 +1,7 @@
 """Every cell of the table in docs/backends.md: composed here, and served with `-m gpu`."""
 
 import re
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 
 import pytest
@@ -71,6 +72,21 @@ def test_cutlass_refuses_a_split_that_it_cannot_align():
         check(compose([*narrow, *choice, "parallel=expert"]))
         with pytest.raises(ConfigError, match=r"multiples of 8.* by 12"):
             check(compose([*narrow, *choice, "parallel=tensor"]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("hardware=h100", None),
+        ("hardware=a100_80gb quant=none", None),
+        ("hardware=a100_80gb", "with quant=mxfp4 needs sm_90"),
+        ("hardware=h100 model.config_overrides.hidden_size=2848", "64 by 32, .* 2848 by 2880"),
+    ],
+)
+def test_triton_kernels_takes_gpt_oss(overrides, cause):
+    config = compose(["model=gpt_oss_20b", "moe=triton_kernels", *overrides.split()])
+    with libraries_installed(), pytest.raises(ConfigError, match=cause) if cause else nullcontext():
+        assert check(config).plan.moe.name == "triton_kernels"
 
 
 def distance(engine, prompts, exact):

@@ -34,7 +34,8 @@ class Experts:
     ) -> None:
         self._spec, self.slots, self._width = spec, slots, width
         first = spec.expert(0)
-        self._formats = context.format_of(first.gate_up), context.format_of([first.down])
+        matrices = (first.gate_up, [first.down])
+        self._formats = [context.format_of(each).held_for(context.moe) for each in matrices]
         self.backend = self._formats[0].experts(context.moe)
         count, place = (len(slots),), (context.dtype, context.device)
         halves = [width] * len(first.gate_up)

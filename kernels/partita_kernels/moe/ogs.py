@@ -1,12 +1,21 @@
 """Experts on `matmul_ogs`, the grouped GEMM of the Triton project's `triton_kernels`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from triton_kernels.matmul_ogs import GatherIndx, RoutingData, ScatterIndx, matmul_ogs
+from triton_kernels.matmul_ogs import (
+    GatherIndx,
+    PrecisionConfig,
+    RoutingData,
+    ScatterIndx,
+    matmul_ogs,
+)
 from triton_kernels.matmul_ogs_details.opt_flags import update_opt_flags_constraints
 from triton_kernels.tensor import make_ragged_tensor_metadata
 
 from partita_kernels.activation.fused import gated
+from partita_kernels.moe import swizzled
 from partita_kernels.moe.interface import MoeBackend
 from partita_kernels.operands import Activations, Matrix
 from partita_kernels.routing.reference import NO_EXPERT
@@ -21,6 +30,14 @@ class _Routing(RoutingData):
     def n_blocks(self, n_rows: int, block_m: int) -> int:
         blocks: int = super().n_blocks(n_rows, block_m)
         return blocks + -blocks % ROUND
+
+
+def _matmul(x: Tensor, weight: Matrix, routing: RoutingData, **options: Any) -> Tensor:
+    values, scales = swizzled.operands(weight) if weight.packing else (weight.values.mT, None)
+    bias = None if weight.bias is None else weight.bias.float()
+    precision = PrecisionConfig(weight_scale=scales)
+    out: Tensor = matmul_ogs(x, values, bias, routing, precision_config=precision, **options)
+    return out
 
 
 def run_experts(
@@ -45,14 +62,16 @@ def run_experts(
     gains = weights.flatten()[order.clamp_max(pairs - 1)]
     sorted_pairs, tiles = order.int(), make_ragged_tensor_metadata(counts, rows)
 
-    inner = matmul_ogs(
-        *(x.operand("plain"), gate_up.values.mT, None),
+    inner = _matmul(
+        x.operand("plain"),
+        gate_up,
         _Routing(gains, counts, experts, choices, tiles),
         gather_indx=GatherIndx(sorted_pairs, sorted_rows),
     )
     # As one choice of `rows` tokens, which leaves the sum over choices to the next norm.
-    partials: Tensor = matmul_ogs(
-        *(gated(inner, activation), down.values.mT, None),
+    partials = _matmul(
+        gated(inner, activation),
+        down,
         _Routing(gains, counts, experts, 1, tiles),
         scatter_indx=ScatterIndx(sorted_rows, sorted_pairs),
         gammas=gains,
@@ -62,3 +81,4 @@ def run_experts(
 
 class Backend(MoeBackend):
     run_experts = staticmethod(run_experts)
+    swizzles_mxfp4, reference = True, "partita_kernels.moe.swizzled"
