@@ -251,3 +251,15 @@ class ScatteredIntegers(Integers):
                 "runs with; convert the checkpoint as it loads, with quant=w8a16"
             )
         held.copy_(groups)
+
+
+def format_with(packing: Packing) -> WeightOnly:
+    """The format whose matrices are held so."""
+    bits, group = layout.BITS[packing.codes], packing.group
+    if "input_groups" in packing.extras:
+        return ScatteredIntegers(bits, group, True, packing.inputs)
+    if packing.codes in layout.MIDDLES:
+        return Integers(bits, group, "zeros" in packing.extras)
+    if group == MX_BLOCK:
+        return Microscaled(bits)
+    return Nvfp4() if bits == 4 else Fp8Weights(group)

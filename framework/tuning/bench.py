@@ -37,8 +37,8 @@ class Bench(ABC):
         if (gemm, tokens) not in self._operands:
             with self._turn():
                 if gemm not in self._weights:
-                    self._weights[gemm] = Weights(gemm, self._device, self._cold_bytes)
-                self._operands[gemm, tokens] = Operands(self._weights[gemm], tokens)
+                    self._weights[gemm] = gemm.weights(self._device, self._cold_bytes)
+                self._operands[gemm, tokens] = self._weights[gemm].operands(tokens)
         return self._operands[gemm, tokens]
 
     def is_right(self, gemm: Gemm, tokens: int, tiles: Tiles) -> bool:

@@ -13,11 +13,10 @@ from partita_kernels.activation_quant.reference import quantize, to_codes
 from partita_kernels.check import row_error
 from partita_kernels.gemm import fused, reference
 from partita_kernels.gemm.choice import dense_kernel, expert_kernel
-from partita_kernels.gemm.grouping import Grouping, group_pairs
+from partita_kernels.gemm.grouping import group_pairs
 from partita_kernels.gemm.shape import GemmShape
 from partita_kernels.gemm.tile import Tiles
-from partita_kernels.gemm.tiling import dense_rules, expert_rules
-from partita_kernels.gpu import Gpu
+from partita_kernels.gemm.tiling import dense_rules, expert_rules, runnable
 from partita_kernels.launch import precompiling
 from partita_kernels.moe.fused import _experts, expert_matmul
 from partita_kernels.norm.fused import add_norm
@@ -43,7 +42,7 @@ for kernel in (fused._dense, _experts):
     hash(kernel)
 
 
-class Gemm(Struct, frozen=True):
+class Gemm(Struct, frozen=True, tag=True):
     shape: GemmShape
     encoding: Encoding
     dtype: str
@@ -71,6 +70,12 @@ class Gemm(Struct, frozen=True):
         assert tiles, "cuBLAS takes only 16-bit GEMMs, which are not tuned"
         return tiles
 
+    def runnable(self, tiles: Tiles, tokens: int) -> Tiles:
+        return runnable(tiles, self.shape, self.matrix(torch.device("meta")))
+
+    def weights(self, device: torch.device, cold_bytes: int = 0) -> "Weights":
+        return Weights(self, device, cold_bytes)
+
     def uses_tiles(self, tokens: int) -> bool:
         """Whether any step that the entry for so many tokens serves is left to the tiles."""
         shape, weight = self.shape, self.matrix(torch.device("meta"))
@@ -84,15 +89,6 @@ class Gemm(Struct, frozen=True):
     def rows(self, tokens: int) -> float:
         """The tokens that meet one matrix, on average."""
         return tokens * (self.shape.choices - self.shared) / self.routed if self.routed else tokens
-
-
-class Job(Struct, frozen=True):
-    """What a worker compiles."""
-
-    gemm: Gemm
-    tokens: int
-    tiles: Tiles
-    gpu: Gpu
 
 
 def compile_kernels(launches: Callable[[], object]) -> list[Any]:
@@ -115,6 +111,9 @@ class Weights:
             _randomize(first)
         more = min(MOST_CALLS - 1, cold_bytes // first.values.nbytes)
         self.copies = [first, *(first._replace(values=first.values.clone()) for _ in range(more))]
+
+    def operands(self, tokens: int) -> "Operands":
+        return Operands(self, tokens)
 
 
 def _randomize(weight: Matrix) -> None:
@@ -147,7 +146,9 @@ class Operands:
         moved = int(first.values.nbytes * met) + 2 * pairs * shape.outputs
         self.calls = min(MOST_CALLS, weights.cold_bytes // moved + 2) if self._real else 1
         if shape.experts:
-            self._groupings = [self._route() for _ in range(self.calls)]
+            self._groupings = [
+                group_pairs(self._choose(), shape.experts) for _ in range(self.calls)
+            ]
             self._gains = x.new_empty(tokens, shape.choices, dtype=torch.float32)
         else:
             self._gains = x.new_empty(shape.outputs)
@@ -155,7 +156,7 @@ class Operands:
         if self._real:
             self._gains.uniform_(0.5, 1.5)
 
-    def _route(self) -> Grouping:
+    def _choose(self) -> Tensor:
         gemm, shape, device = self._gemm, self._gemm.shape, self._weights.device
         ids = torch.empty(self._tokens, shape.choices, dtype=torch.int32, device=device)
         if self._real:
@@ -163,7 +164,7 @@ class Operands:
             sampled = torch.rand(self._tokens, gemm.routed, device=device).topk(top).indices
             ids[:, :top] = sampled.masked_fill(sampled >= own, NO_EXPERT)
             ids[:, top:] = torch.arange(own, shape.experts, device=device)
-        return group_pairs(ids, shape.experts)
+        return ids
 
     def run(self, tiles: Tiles, call: int = 0) -> Tensor:
         shape, copies = self._gemm.shape, self._weights.copies

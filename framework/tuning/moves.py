@@ -2,11 +2,9 @@
 
 import functools
 
-import torch
-
 from framework.tuning.gemms import Gemm
 from partita_kernels.gemm.tile import Tiles
-from partita_kernels.gemm.tiling import UNGROUPED_TOKENS, runnable
+from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 
 
 def _resized(tiles: Tiles, m: int, n: int, warps: int) -> Tiles:
@@ -25,7 +23,7 @@ def is_plausible(gemm: Gemm, tokens: int, tiles: Tiles) -> bool:
 
 @functools.cache
 def neighbours(gemm: Gemm, tokens: int, tiles: Tiles) -> list[Tiles]:
-    shape, change = gemm.shape, tiles._replace
+    change = tiles._replace
     m, n, k, warps, stages = tiles[:5]
     many = gemm.rows(tokens) >= 128  # bound by arithmetic, not by reading weights
     taller = [_resized(tiles, 2 * m, n, 8 if m >= 64 else warps), _resized(tiles, 2 * m, n, warps)]
@@ -53,6 +51,5 @@ def neighbours(gemm: Gemm, tokens: int, tiles: Tiles) -> list[Tiles]:
         moves += [change(band=band) for band in (1, 8, 32)]
     if k > 64:
         moves.append(change(k=k // 2, stages=stages + 2))
-    weight = gemm.matrix(torch.device("meta"))
-    fitted = dict.fromkeys(runnable(move, shape, weight) for move in moves)
+    fitted = dict.fromkeys(gemm.runnable(move, tokens) for move in moves)
     return [each for each in fitted if each != tiles and is_plausible(gemm, tokens, each)]

@@ -16,11 +16,12 @@ import torch
 from framework.errors import PartitaError
 from framework.tuning.bench import Bench, BrokenDevice
 from framework.tuning.compilers import Compilers
-from framework.tuning.gemms import Gemm, Job
+from framework.tuning.gemms import Gemm
+from framework.tuning.jobs import Job
 from framework.tuning.moves import is_plausible, neighbours
 from framework.tuning.store import Store
 from partita_kernels.gemm.tile import Tiles
-from partita_kernels.gemm.tiling import UNGROUPED_TOKENS, runnable
+from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 from partita_kernels.gemm.tuned import Entry, StoredTiles, Tables
 from partita_kernels.gpu import current_gpu
 
@@ -85,7 +86,7 @@ class Search:
                 continue
             rules = gemm.rules(tokens)
             known = self._known.find(gemm.shape, weight, tokens, rules)
-            seeds = [runnable(known, gemm.shape, weight)] if known else []
+            seeds = [gemm.runnable(known, tokens)] if known else []
             cells.append(cell := Cell(gemm, tokens, rules, rules, seeds))
             cell.times = {tiles.unpacked(): math.inf for tiles in table.faulty}
             self._groundwork += [(gemm, n, gemm.rules(n)) for n in (tokens, cell.fewer_tokens)]

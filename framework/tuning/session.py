@@ -66,8 +66,8 @@ def tune(
     if not gemms:
         raise ConfigError(
             "this config has nothing to tune: tables serve the experts of moe=triton, and the "
-            "dense layers of quant=w8a8_int8, fp8_block and fp8, at the token counts that no "
-            "kernel without tiles takes"
+            "dense layers of every format but quant=none, torchao and NVFP4's w4a4, at the token "
+            "counts that no kernel without tiles takes"
         )
     store = Store(folder, device)
     search = Search(bench, compilers, store, open_tables(plan.cache_dir, device))

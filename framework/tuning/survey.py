@@ -13,6 +13,7 @@ from framework.parallel.group import Group
 from framework.planner.plan import Plan
 from framework.planner.planning import check
 from framework.tuning.gemms import Gemm
+from framework.tuning.packed import PackedGemm
 from partita_kernels.attention import interface
 from partita_kernels.gemm.shape import GemmShape
 from partita_kernels.gemm.tile import Tiles
@@ -72,6 +73,8 @@ def find_gemms(config: Config, plan: Plan) -> list[Gemm]:
     gemms = []
     for shape, weight in tables.weights.items():
         gemm = Gemm(shape, weight.encoding, plan.dtype, weight.scale_rows, uses=tables.uses[shape])
+        if weight.packing:
+            gemm = PackedGemm(**structs.asdict(gemm), packing=weight.packing)
         if shape.experts:
             if plan.moe.name != "triton":
                 continue

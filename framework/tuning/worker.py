@@ -9,14 +9,15 @@ import msgspec
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
-from framework.tuning.gemms import Job, Operands, Weights, compile_kernels
+from framework.tuning.gemms import compile_kernels
+from framework.tuning.jobs import Job
 from partita_kernels.compiling import compile_for, use_cache_folder
 
 
 def _compile(job: Job) -> None:
     compile_for(job.gpu)
-    weights = Weights(job.gemm, torch.device("meta"))
-    for kernel in compile_kernels(lambda: Operands(weights, job.tokens).run(job.tiles)):
+    weights = job.gemm.weights(torch.device("meta"))
+    for kernel in compile_kernels(lambda: weights.operands(job.tokens).run(job.tiles)):
         if kernel.metadata.shared > job.gpu.shared_bytes:
             raise MemoryError(f"needs {kernel.metadata.shared} bytes of shared memory")
         with suppress(Exception):  # only saves the parent a run of the C compiler

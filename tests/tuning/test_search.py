@@ -18,7 +18,8 @@ from framework.tasks import tune as task
 from framework.tuning import gemms, session
 from framework.tuning.bench import Bench, BrokenDevice
 from framework.tuning.compilers import Compilers
-from framework.tuning.gemms import Gemm, Job, Operands, Weights
+from framework.tuning.gemms import Gemm, Operands, Weights
+from framework.tuning.jobs import Job
 from framework.tuning.search import Search
 from framework.tuning.store import Store
 from framework.tuning.survey import find_gemms
@@ -244,7 +245,7 @@ def test_the_task_keeps_to_its_budget_and_resumes(tmp_path, pretend, capsys):
     [
         ("task.tokens=[48]", "such as 64"),
         ("task.seconds=0", "task.seconds"),
-        ("quant=nvfp4", "nothing to tune"),
+        ("moe=torch", "nothing to tune"),
         ("prompt=hi", "no effect"),
     ],
 )

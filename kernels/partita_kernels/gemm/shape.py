@@ -24,6 +24,9 @@ class GemmShape(Struct, frozen=True, forbid_unknown_fields=True):
     def of(cls, role: Role, weight: Matrix, choices: int = 0) -> "GemmShape":
         *experts, height, inputs = weight.values.shape
         form = _FORMATS.get(weight.encoding) or f"{8 * weight.values.itemsize}bit"
+        if packing := weight.packing:
+            form = "_".join((packing.codes, f"g{packing.group}", *packing.extras))
+            inputs = packing.inputs
         outputs = height // 2 if role in ("gated", "experts_up") else height
         return cls(role, form, outputs, inputs, sum(experts), choices)
 

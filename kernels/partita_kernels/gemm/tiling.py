@@ -30,7 +30,11 @@ def use_tables(tables: Tables) -> Tables:
     return earlier
 
 
-def _power_of_two(size: int, least: int, most: int) -> int:
+def tables_in_use() -> Tables:
+    return _tables
+
+
+def power_of_two(size: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << max(1, size).bit_length() - 1))
 
 
@@ -38,9 +42,9 @@ def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix) -> Tiles:
     """The nearest tiles that compile and fit on this GPU, whatever a table asks for."""
     size, halves = weight.values.itemsize, 1 + shape.gated
     deepest = GROUP if weight.encoding == "fp8_group" else 512 // size
-    m, n = (_power_of_two(side, 16, 32 if size == 4 else 256) for side in tiles[:2])
-    k = _power_of_two(tiles.k, 32, min(deepest, triton.next_power_of_2(shape.inputs)))
-    warps = _power_of_two(tiles.warps, 2, 8)
+    m, n = (power_of_two(side, 16, 32 if size == 4 else 256) for side in tiles[:2])
+    k = power_of_two(tiles.k, 32, min(deepest, triton.next_power_of_2(shape.inputs)))
+    warps = power_of_two(tiles.warps, 2, 8)
     while m * n * halves > MOST_SUMS * 32 * warps:
         if warps < 8:
             warps *= 2
@@ -57,7 +61,7 @@ def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix) -> Tiles:
         k //= 2
     stage = (m + n * halves) * (k * size + 4 * (weight.encoding == "fp8_group"))  # with scales
     stages = max(1, min(tiles.stages, 8, room // stage))
-    splits = _power_of_two(tiles.splits, 1, 8) if shape.role == "terms" else 1
+    splits = power_of_two(tiles.splits, 1, 8) if shape.role == "terms" else 1
     band, swap = min(tiles.band, 64), tiles.swap and size < 4
     return Tiles(m, n, k, warps, stages, band, swap=swap, tma=tiles.tma, splits=splits, span=span)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from partita_kernels.activation.reference import halves
 from partita_kernels.gemm import fused as wide
 from partita_kernels.gemm.grouping import Grouping, find_tile, group_pairs
+from partita_kernels.gemm.shape import Role
 from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 from partita_kernels.gpu import current_gpu
@@ -19,6 +20,7 @@ from partita_kernels.weight_only.decoding import tensors
 from partita_kernels.weight_only.layout import inputs_of
 from partita_kernels.weight_only.sorting import sort_rows
 from partita_kernels.weight_only.tile import choose_tiles, suits_pipeline, tile_matmul, variant_of
+from partita_kernels.weight_only.tuned import tuned
 from partita_kernels.weight_only.widening import widened
 
 MOST_DECODING_TOKENS = 384  # for more, a dense matrix is widened first
@@ -164,6 +166,9 @@ def _multiply(
         programs = triton.cdiv(len(x), tiles.m) * triton.cdiv(len(weight.values), tiles.n)
         wanted = min(2 * current_gpu().sms // programs, x.shape[1] // LEAST_SPLIT_INPUTS)
         tiles = tiles._replace(splits=max(1, min(MOST_SPLITS, wanted)))
+    if not precise:
+        role: Role = "terms" if splittable else "gated" if halves(activation) == 2 else "whole"
+        tiles = tuned(role, len(x), 0, weight, tiles)
     return matmul(x, weight, bias, tiles, activation, precise)
 
 
@@ -255,6 +260,9 @@ def run_experts(
     aligned = all(inputs_of(each) % 8 == 0 and suits_pipeline(each) for each in (gate_up, down))
     up_tiles = choose_tiles(rows, gate_up, activation, aligned)
     down_tiles = choose_tiles(rows, down, None, aligned)
+    first: Role = "experts_up" if halves(activation) == 2 else "experts_down"
+    up_tiles = tuned(first, len(ids), ids.shape[1], gate_up, up_tiles)
+    down_tiles = tuned("experts_down", len(ids), ids.shape[1], down, down_tiles)
     tiles = (up_tiles, down_tiles)
     out = _experts_by_tiles(plain, grouping, weights, gate_up, down, activation, tiles, has_gaps)
     return out.unflatten(0, ids.shape)
