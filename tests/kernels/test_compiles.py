@@ -95,6 +95,10 @@ def wide(*values):
             for sm, model, format in itertools.product(GPUS, ("dense", "mla"), FORMATS)
         ),
         wide(90, "moe", "quant=fp8_block"),
+        *(
+            wide(90, "dense", f"quant.modules.{format}=[lm_head] {FEW_SHAPES}")
+            for format in ("nvfp4", "w8a8_int8", "fp8_block")
+        ),
         *(wide(sm, "shared_dsa", f"quant=none {FEW_SHAPES}") for sm in GPUS),
         wide(90, "dsa", f"quant=fp8_block cache.dtype=fp8 deterministic=true {FEW_SHAPES}"),
         *(wide(sm, "moe", "quant=w4a16") for sm in GPUS),

@@ -1,9 +1,13 @@
 """The bytes that weights take, once loaded and while they are converted."""
 
+import functools
+import sys
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -11,7 +15,10 @@ from framework.architecture import Projection
 from framework.config.compose import compose
 from framework.factory.model import build_model
 from framework.parallel.group import Group
+from framework.planner.declarations import declared
+from framework.planner.plan import Quantization
 from framework.planner.planning import check
+from framework.planner.weights import Layout
 from framework.quant.scaled import Fp8Block, Int8
 from framework.quant.unquantized import Unquantized
 from framework.quant.weight_only import Nvfp4
@@ -47,6 +54,11 @@ def test_planned_bytes_are_the_loaded_ones(checkpoints, family, format):
     assert_planned(checkpoints(family), f"quant={format}")
 
 
+@pytest.mark.parametrize("format", [name for name in BITS if name not in FORMATS])
+def test_planned_bytes_of_the_other_formats(checkpoints, format):
+    assert_planned(checkpoints("deepseek_v3"), f"quant={format}")
+
+
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [("llama", "int8_static"), ("deepseek_v3", "int8"), ("qwen3_moe", "NVFP4_DEFAULT_CFG")],
@@ -64,6 +76,57 @@ def test_bytes_are_within_five_percent_of_the_formats_arithmetic(preset, format)
     matrices = [w for w in model.architecture.weights() if isinstance(w, Projection)]
     bits = sum(w.outputs * w.inputs * (BITS[format] if w.quantizable else 16) for w in matrices)
     assert model.nbytes == pytest.approx(bits / 8, rel=0.05)
+
+
+def every_scheme():
+    for name, option in compose([]).catalog.quant.items():
+        if option.target:
+            format = declared("quant", option)
+            for scheme, each in (format.schemes or {"": format}).items():
+                marks = [pytest.mark.gpu] * (name == "torchao" and each.needs_gpu)
+                yield pytest.param(name, scheme, each, marks=marks, id=f"{name}-{scheme}")
+
+
+def bits_a_weight(name, scheme):
+    """A code, and its share of a group's scale and zero point."""
+    if name == "torchao":
+        return 4 + 32 / 64 if "int4" in scheme else 8
+    if name not in ("w4a16", "w8a16"):
+        return BITS[name]
+    group, _, variant = scheme.partition("_")
+    return int(name[1]) + (0 if group == "channel" else (24 if variant else 16) / int(group[1:]))
+
+
+@functools.cache
+def one_layer(preset):
+    overrides = (f"model={preset}", "model.config_overrides.num_hidden_layers=1", "hardware=cpu")
+    return check(compose([*overrides, "dtype=bfloat16"])).plan
+
+
+@pytest.mark.parametrize(("name", "scheme", "format"), list(every_scheme()))
+def test_every_scheme_takes_its_arithmetic_and_its_plan(name, scheme, format, monkeypatch):
+    """Of published layers alone, since an embedding in 16 bits would hide an error."""
+    if name == "torchao":
+        pytest.importorskip("gemlite" if scheme == "gemlite_int4" else "torchao")
+    # W4A4's kernels import FlashInfer, and nothing is multiplied here.
+    monkeypatch.setitem(sys.modules, "partita_kernels.nvfp4.blackwell", Mock())
+    quantization = Quantization(name=name, target=format.implementation, options=format.options)
+    formats, dtype = {quantization.formats[0].key: format}, format.dtypes[0]
+    place = torch.device("cuda" if name == "torchao" and format.needs_gpu else "meta")
+    # torchao's int4 pads an expert's 768 inputs to 1,024, as the manual says.
+    for preset in ("qwen3_8b", "qwen3_30b_a3b")[: 2 - (name == "torchao")]:
+        plan = replace(one_layer(preset), quantization=quantization, dtype=dtype)
+        model = build_model(plan, place, Group())
+        weights = [w for block in model.architecture.blocks for w in block.branch.weights()]
+        held = sum(branch.nbytes for branch in model.branches)
+        layout = Layout(model.architecture, quantization, formats, dtype)
+        assert held == pytest.approx(sum(layout.bytes_of(w, 1) for w in weights), rel=0.01)
+        bits = sum(
+            w.outputs * w.inputs * (bits_a_weight(name, scheme) if w.quantizable else 16)
+            for w in weights
+            if isinstance(w, Projection)
+        )
+        assert held == pytest.approx(bits / 8, rel=0.05)
 
 
 class PeakBytes(TorchDispatchMode):
