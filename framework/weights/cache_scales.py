@@ -53,7 +53,8 @@ def _attentions(model: Architecture) -> list[Attention | LatentAttention]:
 
 def _stored(model: Architecture, entries: Entries) -> dict[tuple[str, str], tuple[float, str]]:
     """By a layer's name and "k" or "v": the scale, and its tensor's label."""
-    layers, found = {layer.name: layer for layer in _attentions(model)}, {}
+    layers = {layer.name: layer for layer in _attentions(model)}
+    found: dict[tuple[str, str], tuple[float, str]] = {}
     unused = re.compile("|".join(model.unused))
     for match, (tensor, label) in _named(entries):
         layer = layers.get(match["layer"])

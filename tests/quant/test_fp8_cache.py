@@ -8,10 +8,13 @@ import torch
 from msgspec.structs import replace
 from transformers import DynamicCache
 
+from framework.control import TensorSpec
 from framework.errors import CheckpointError, ConfigError
+from framework.weights.update import from_tensors, stand_ins
 from partita import LLM, PartitaError
 from tests.parallel.threads import on_every_rank
 from tests.quant.support import PROMPT, edited, expected_logprobs, logprobs, start
+from tests.support.checkpoints import FAMILIES
 from tests.support.engine import plan_for, reference_model
 from tests.support.tensors import assert_errs_no_more
 
@@ -107,6 +110,22 @@ def test_a_checkpoints_scales_are_used(checkpoints, tmp_path, family, names, fix
     expected = calibrated(path, tmp_path, names, fixed)
     assert gap(logprobs(start(tmp_path, FP8)), expected) < 1e-4
     assert gap(logprobs(start(path, FP8)), expected) > 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_attention_undoes_the_scales(checkpoints, tmp_path, family):
+    """Powers of two change no rounding but that of the smallest values."""
+    model = plan_for(path := checkpoints(family)).checkpoint.architecture()
+    if any("fp8_cache" in block.branch.lacks for block in model.blocks):
+        pytest.skip("it has no FP8 cache")
+    with edited(path, tmp_path) as tensors:
+        for layer in model.attentions:
+            gain = getattr(layer, "deferred_value_gain", 1.0)
+            tensors[f"{layer.name}.k_scale"] = torch.tensor(2.0)
+            tensors[f"{layer.name}.v_scale"] = torch.tensor(2.0 * gain)
+    scaled, plain = start(tmp_path, FP8), start(path, FP8)
+    assert scaled.runner.model.context.cache_scales
+    assert gap(logprobs(scaled), logprobs(plain)) < 0.01
 
 
 def test_scales_save_what_would_clip_on_two_ranks(checkpoints, tmp_path):
@@ -205,6 +224,10 @@ def test_an_update_keeps_the_running_scales(checkpoints, tmp_path):
             llm.update_weights({name: torch.tensor(0.5)})
         llm.update_weights(tmp_path)
         assert reply() == before
+    plan = plan_for(tmp_path, FP8)
+    plan = replace(plan, cache=replace(plan.cache, scales={ATTENTION: (0.03, 0.03)}))
+    announced = stand_ins([TensorSpec(name=name, dtype="float32", shape=[])])  # by a trainer
+    assert from_tensors(plan, plan.checkpoint.architecture(), announced).has(name)
 
 
 @pytest.mark.gpu
