@@ -40,7 +40,7 @@ def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix, rules: Tiles) -> Ti
     by_input = size * m + n * halves * BITS[weight.packing.codes] // 8
     while k > CHUNK and 2 * k * by_input > room:
         k //= 2
-    # The pipeline frees a buffer only once the next one is full, so one alone would hang.
+    # The pipeline may wait for the next buffer before it frees one, so one alone would hang.
     stages = max(1 + tiles.tma, min(tiles.stages, 8, room // (k * by_input)))
     splits = min(tiles.splits, 8) if shape.role == "terms" else 1
     return Tiles(m, n, k, warps, stages, min(tiles.band, 64), tma=tiles.tma, splits=max(1, splits))
