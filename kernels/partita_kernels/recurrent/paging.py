@@ -43,12 +43,14 @@ def locate(
     slab, table, pages, first_plane, offset = place
     start += offset * (128 // slab.dtype.element_ty.primitive_bitwidth)
     table += row * V.block_pages
+    # A remainder would hide from Triton that the pointers are aligned.
     if V.whole_tiles:
-        piece = first_plane + start // V.plane_width
-        page, within = tl.load(table + piece // V.planes), start % V.plane_width + inner
+        skipped = start // V.plane_width
+        page = tl.load(table + (first_plane + skipped) // V.planes)
     else:
-        piece = first_plane + (start + inner) // V.plane_width
-        page, within = tl.load(table + piece // V.planes, mask, 0), (start + inner) % V.plane_width
+        skipped = (start + inner) // V.plane_width
+        page = tl.load(table + (first_plane + skipped) // V.planes, mask, 0)
+    piece, within = first_plane + skipped, start - skipped * V.plane_width + inner
     return slab + ((piece % V.planes).to(tl.int64) * pages + page) * V.plane_width + within
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from partita_kernels.activation.reference import halves
 from partita_kernels.gemm import fused as wide
 from partita_kernels.gemm.grouping import Grouping, find_tile, group_pairs
+from partita_kernels.gemm.shape import Role
 from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 from partita_kernels.launch import await_inputs, launch
@@ -19,6 +20,7 @@ from partita_kernels.weight_only.layout import inputs_of
 from partita_kernels.weight_only.sorting import sort_rows
 from partita_kernels.weight_only.tile import tile_matmul, variant_of
 from partita_kernels.weight_only.tiling import dense_tiles, expert_tiles, suits_pipeline
+from partita_kernels.weight_only.tuned import tuned
 from partita_kernels.weight_only.widening import widened
 
 MOST_DECODING_TOKENS, MOST_PIPELINED_TOKENS = 384, 4096
@@ -164,6 +166,9 @@ def _multiply(
     if len(x) == 1 and vector.suits(weight) and not in_parts:
         return vector.vector_matmul(x, weight, bias, activation, precise)[:, None]
     tiles = dense_tiles(len(x), weight, activation, splittable, pipelined)
+    if not precise:
+        role: Role = "terms" if splittable else "gated" if halves(activation) == 2 else "whole"
+        tiles = tuned(role, len(x), 0, weight, tiles)
     return matmul(x, weight, bias, tiles, activation, precise)
 
 
@@ -250,10 +255,13 @@ def run_experts(
     if len(ids) <= UNGROUPED_TOKENS and vector.suits(gate_up) and vector.suits(down):
         out = vector.expert_matmuls(plain, ids, weights, gate_up, down, activation, has_gaps)
         return out.unflatten(0, ids.shape)
-    grouping, tiles = (
-        group_pairs(ids, experts),
-        expert_tiles(ids.numel(), gate_up, down, activation),
+    up_rules, down_rules = expert_tiles(ids.numel(), gate_up, down, activation)
+    first: Role = "experts_up" if halves(activation) == 2 else "experts_down"
+    tiles = (
+        tuned(first, len(ids), ids.shape[1], gate_up, up_rules),
+        tuned("experts_down", len(ids), ids.shape[1], down, down_rules),
     )
+    grouping = group_pairs(ids, experts)
     out = _experts_by_tiles(plain, grouping, weights, gate_up, down, activation, tiles, has_gaps)
     return out.unflatten(0, ids.shape)
 
