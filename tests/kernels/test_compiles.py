@@ -99,6 +99,10 @@ def wide(*values):
             for sm, model, format in itertools.product(GPUS, ("dense", "mla"), FORMATS)
         ),
         wide(90, "moe", "quant=fp8_block"),
+        *(
+            wide(90, "dense", f"quant.modules.{format}=[lm_head] {FEW_SHAPES}")
+            for format in ("nvfp4", "w8a8_int8", "fp8_block")
+        ),
         *(wide(sm, "shared_dsa", f"quant=none {FEW_SHAPES}") for sm in GPUS),
         *(wide(sm, "gated_dsa", f"quant=mxfp8 {FEW_SHAPES}") for sm in GPUS),
         wide(90, "gated_dsa", f"quant=fp8_block cache.dtype=fp8 {FEW_SHAPES}"),
