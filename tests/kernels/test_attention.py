@@ -300,11 +300,22 @@ def test_latent_heads_of_any_size(device, dtype, module):
     check_latent(dtype, module, MIXED, 3, 64, (72, 20, 6))
 
 
-def check_latent(dtype, module, spans, heads, page_size, widths):
+@pytest.mark.parametrize("room", [0, 150, 1000], ids=["none", "some", "all"])
+def test_a_long_chunk_expands_the_cached_latents_that_there_is_room_for(device, dtype, room):
+    spans = [(70, 1, 0), (90, 9, 0), (130, 257, 0), (75, 260, 0), (0, 3, 0)]
+    heads, widths = (32, (512, 128, 64)) if device.type == "cuda" else (2, (32, 16, 16))
+    check_latent(dtype, paged, spans, heads, 16, widths, max_len=room)
+
+
+def test_heads_are_expanded_in_groups(device, dtype):
+    check_latent(dtype, paged, [(20, 1, 0), (33, 5, 0), (0, 7, 0)], 18, 16, (32, 16, 16))
+
+
+def check_latent(dtype, module, spans, heads, page_size, widths, max_len=0):
     latent, plain, rotated = widths
     attention_shape = geometry_of(dtype, heads, 1, latent, page_size, True)
     attention_shape = replace(attention_shape, plain_dim=plain, rope_dim=rotated, value_dim=plain)
-    scene = Scene(spans, attention_shape, latent + rotated)
+    scene = Scene(spans, replace(attention_shape, max_len=max_len), latent + rotated)
     queries = scene.random(scene.live, heads, plain + rotated)
     up = scene.random(heads, 2 * plain, latent) * latent**-0.5
     entries = torch.cat([scene.history(i)[start:, 0, 0] for i, (start, _, _) in enumerate(spans)])

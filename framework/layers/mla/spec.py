@@ -7,6 +7,8 @@ from framework.spec.layer import Cost, LayerSpec
 from framework.spec.rope import QueryScale, Rope
 from framework.spec.tensors import Norm, Projection, Shard, Weight
 
+EXPANDED_KEYS, EXPANDED_HEADS = 65536, 16  # at once, as in the kernels
+
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(LayerSpec):
@@ -80,9 +82,12 @@ class LatentAttention(LayerSpec):
 
     def cost(self, shard: Shard, context: int) -> Cost:
         key_dim = self.plain_dim + self.rope_dim
+        heads = min(self.heads // shard.size, EXPANDED_HEADS)
+        expanded = heads * (self.plain_dim + self.value_dim) + self.rope_dim
         return Cost(
             workspace=2 * self.heads * (self.latent_dim + key_dim) // shard.size,
             flops=2 * self.heads * (key_dim + self.value_dim) * context // shard.size,
+            scratch_bytes=2 * min(context, EXPANDED_KEYS) * expanded,
         )
 
     def fused(self) -> Iterator[list[str]]:

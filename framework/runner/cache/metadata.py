@@ -98,6 +98,7 @@ def _attention_shape(spec: Paged, context: Context, plan: Plan) -> AttentionShap
         max_sequences=plan.max_decodes,
         dtype=context.dtype,
         fp8=plan.cache.fp8,
+        max_len=plan.max_len,
         loose=plan.speculation is not None,
         window=spec.window if spec.window and spec.window < plan.max_len else None,
         top_k=spec.top_k,

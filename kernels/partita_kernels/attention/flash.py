@@ -42,7 +42,7 @@ class Keys(NamedTuple):
     values: Tensor | None  # None: the main part is the value
     value_dim: int
     heads: int
-    page_size: int  # 0: line t holds the step's token t, and head h starts at column h * head_step
+    page_size: int  # 0: an item's keys are lines, its own last; head h is at column h * head_step
     head_step: int = 0
 
     @classmethod
@@ -78,6 +78,7 @@ class _Variant:
     halved: bool  # multiply in float16, which takes one instruction to make from two FP8 values
     paired: bool  # and read the values two at a time
     heads: int
+    all_heads: int  # of which the rope queries and the results may be a slice
     kv_heads: int
     tile_heads: int
     blocks: int  # of heads: the programs of one item
@@ -237,7 +238,7 @@ def _run_item(
     member = block % BLOCKS * V.tile_heads + lanes % V.tile_heads
     live = (lanes // V.tile_heads < count) & (member < GROUP)
     tokens, heads = first + tl.minimum(lanes // V.tile_heads, count - 1), kv_head * GROUP + member
-    limits = tl.load(positions + tokens) if V.page > 0 else tokens
+    limits = tl.load(positions + tokens) if V.page > 0 else tokens + (end - first - count)
     if V.loose:
         end = tl.minimum(end, tl.max(limits) + 1)
     offsets = tokens.to(tl.int64) * V.query_token_stride + heads * V.query_head_stride
@@ -246,7 +247,7 @@ def _run_item(
     q = tl.load(queries + offsets[:, None] + columns, asked, 0.0)
     if V.halved:
         q = q.to(tl.float16)
-    lines = tokens.to(tl.int64) * V.heads + heads
+    lines = tokens.to(tl.int64) * V.all_heads + heads
     q_rope = q  # not read without a rope part, and a tuple cannot hold None
     if V.rope_dim > 0:
         turned = tl.arange(0, V.rope_block)[None, :]
@@ -279,7 +280,7 @@ def _run_item(
             oldest = tl.maximum(tl.min(limits) - V.window + 1, 0)
         begin = tl.maximum(begin, oldest // V.keys * V.keys)
     elif V.peel:
-        least = tl.load(positions + first) if V.page > 0 else first
+        least = tl.load(positions + first) if V.page > 0 else end - count
         middle = begin + tl.maximum(tl.minimum(end, least + 1) - begin, 0) // V.keys * V.keys
         state = _attend_range(state, asking, cached, begin, middle, MASKED=False, V=V)
         begin = middle
@@ -375,7 +376,7 @@ def flash(
 ) -> None:
     """`parts` holds the partial outputs, their log-sum-exps and `first_parts`."""
     _, heads, key_dim = queries.shape
-    assert queries.stride(2) == 1 and results.out.is_contiguous()
+    assert queries.stride(2) == 1 and results.out[0].is_contiguous()
     assert keys.values is None or keys.values.stride() == keys.main.stride()
     rope_dim = 0 if rope_queries is None else rope_queries.shape[2]
     group = heads // keys.heads
@@ -402,6 +403,7 @@ def flash(
         halved=halved,
         paired=halved and in_pairs and not (tma or triton.knobs.runtime.interpret),
         heads=heads,
+        all_heads=results.out.stride(0) // keys.value_dim,
         kv_heads=keys.heads,
         tile_heads=min(group, tiles.rows),
         blocks=blocks,
@@ -425,14 +427,18 @@ def flash(
     lists = (items.table, items.used, positions, page_table, page_table.stride(0))
     rest = (*lists, softmax.scale * math.log2(math.e), variant)
     plain = not (softmax.chunked or softmax.soft_cap) and queries.itemsize == 2
-    plain = plain and keys.value_dim == key_dim
+    plain = plain and keys.value_dim == key_dim and rope_dim in (0, 64)
     if tiles.pipelined and tma and plain and keys.values is not None:
         from partita_kernels.attention import hopper  # only some Tritons can import it
         from partita_kernels.gluon import describe
 
-        cached = (describe(part, [tiles.keys, key_dim]) for part in (keys.main, keys.values))
+        blocks_of = ([tiles.keys, dim] for dim in dims)
+        cached = (
+            part if part is None else describe(part, block)
+            for part, block in zip(keys[:3], blocks_of, strict=True)
+        )
         grid = (min(programs, current_gpu().sms),)
-        tensors = (queries, *cached, softmax.sinks, results.out, results.scales)
+        tensors = (queries, rope_queries, *cached, softmax.sinks, *results)
         return launch(hopper.pipelined_flash, grid, *tensors, *rest, num_warps=4)
 
     def operand(matrix: Tensor | None, width: int) -> Any:

@@ -2,8 +2,8 @@
 
 One warp copies keys and values into a ring of buffers. Two groups of four warps take 64 query
 rows each, and start a tile's scores before they weigh the tile before it, so that the softmax
-runs under the GEMMs. It takes whole items over paged keys, with no chunks or soft cap. An FP8 cache
-arrives in smaller rings, from which four copying warps widen it to float16.
+runs under the GEMMs. It takes items that are not cut into parts, with no chunks or soft cap.
+An FP8 cache arrives in smaller rings, from which four copying warps widen it to float16.
 """
 
 import math
@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
-from partita_kernels.attention.items import load_item
+from partita_kernels.attention.items import RESUME, load_item
 from partita_kernels.gluon import barriers, thread_barrier, tma_load
 from partita_kernels.launch import await_inputs
 
@@ -29,6 +29,7 @@ GROUP_ROWS, STAGES, FP8_STAGES = gl.constexpr(64), gl.constexpr(4), gl.constexpr
 # A row keeps its peak until a score passes it by this much, so the sums seldom need scaling.
 # Weights then reach 2^8, which float16 holds.
 HEADROOM = gl.constexpr(8.0)
+_RESUME = gl.constexpr(RESUME)
 
 
 @gluon.constexpr_function
@@ -65,24 +66,27 @@ def _copy_keys(
 ) -> None:
     """Into `arrivals`, which are the `rings` unless the cache is in FP8."""
     items, programs = work
-    keys, values, page_table, row_pages = sources
+    keys, rope_keys, values, page_table, row_pages = sources
     copied = 0
     for turn in range(_turns(programs)):
         _, _, row, begin, end, _ = load_item(items, _program(turn), V)
         kv_head = _program(turn) % V.blocks // (V.blocks // V.kv_heads)
         pages, tiles = page_table + row.to(gl.int64) * row_pages, gl.cdiv(end - begin, V.keys)
         start = begin + (tiles - 1) * V.keys
-        page = gl.load(pages + start // V.page)
+        page = gl.load(pages + start // V.page) if V.page > 0 else 0
         for _ in range(tiles):
-            line = (page * V.kv_heads + kv_head) * V.page + start % V.page
+            line = (page * V.kv_heads + kv_head) * V.page + start % V.page if V.page > 0 else start
             start -= V.keys
-            _copy_tile(keys, line, arrivals[0], copied, V)
-            _copy_tile(values, line, arrivals[1], copied, V)
+            _copy_tile(keys, line, kv_head * V.head_step, arrivals[0], copied, V)
+            if V.rope_dim > 0:
+                _copy_tile(rope_keys, line, 0, arrivals[2], copied, V)
+            _copy_tile(values, line, kv_head * V.head_step, arrivals[1], copied, V)
             copied += 1
             if V.halved:  # noqa: SIM102 (this test is made while compiling, the next is not)
                 if copied >= FP8_STAGES:
                     _widen_tiles(arrivals, rings, copied - FP8_STAGES, V)
-            page = gl.load(pages + gl.maximum(start, 0) // V.page)
+            if V.page > 0:
+                page = gl.load(pages + gl.maximum(start, 0) // V.page)
     if V.halved:
         for taken in range(gl.maximum(copied - FP8_STAGES + 1, 0), copied):
             _widen_tiles(arrivals, rings, taken, V)
@@ -90,14 +94,19 @@ def _copy_keys(
 
 @gluon.jit
 def _copy_tile(
-    source: gl.tensor, line: gl.tensor, ring: gl.tuple, copied: gl.tensor, V: gl.constexpr
+    source: gl.tensor,
+    line: gl.tensor,
+    column: gl.tensor,
+    ring: gl.tuple,
+    copied: gl.tensor,
+    V: gl.constexpr,
 ) -> None:
     if V.halved:  # these warps have read the buffer themselves
         tile, full = ring[0].index(copied % FP8_STAGES), ring[1].index(copied % FP8_STAGES)
     else:
         tile, full = _await_room(ring, copied)
-    mbarrier.expect(full, V.keys * V.key_dim * tile.dtype.primitive_bitwidth // 8)
-    tma_load(source, [line, 0], full, tile)
+    mbarrier.expect(full, V.keys * tile.shape[1] * tile.dtype.primitive_bitwidth // 8)
+    tma_load(source, [line, column], full, tile)
 
 
 @gluon.jit
@@ -156,30 +165,51 @@ def _row_pointers(
     block: gl.tensor,
     TOKEN_STRIDE: gl.constexpr,
     HEAD_STRIDE: gl.constexpr,
+    DIM: gl.constexpr,
     HALF: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
-    tokens, heads, live = _rows(item, block, HALF, _memory_layout(V.key_dim), V)
-    channels = gl.arange(0, V.key_dim, gl.SliceLayout(0, _memory_layout(V.key_dim)))
+    tokens, heads, live = _rows(item, block, HALF, _memory_layout(DIM), V)
+    channels = gl.arange(0, DIM, gl.SliceLayout(0, _memory_layout(DIM)))
     rows = base + tokens * TOKEN_STRIDE + heads * HEAD_STRIDE
     return rows[:, None] + channels[None, :], live[:, None]
 
 
 @gluon.jit
 def _load_queries(
-    queries: gl.tensor, item: gl.tuple, block: gl.tensor, HALF: gl.constexpr, V: gl.constexpr
-) -> gl.tensor:
+    queries: gl.tuple, item: gl.tuple, block: gl.tensor, HALF: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    """Their main part, and their rope part or the main one again."""
     source, live = _row_pointers(
-        queries, item, block, V.query_token_stride, V.query_head_stride, HALF, V
+        queries[0], item, block, V.query_token_stride, V.query_head_stride, V.key_dim, HALF, V
     )
-    return gl.load(source, live, 0.0)
+    main = gl.load(source, live, 0.0)
+    if V.rope_dim == 0:
+        return main, main
+    else:
+        turned, exists = _row_pointers(
+            queries[1], item, block, V.all_heads * V.rope_dim, V.rope_dim, V.rope_dim, HALF, V
+        )
+        return main, gl.load(turned, exists, 0.0)
 
 
 @gluon.jit
-def _start_scores(q: gl.tensor, ring: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    keys = _await_tile(ring, taken).permute((1, 0))
-    scores = gl.zeros([GROUP_ROWS, V.keys], gl.float32, _mma_layout(V.keys))
-    return warpgroup_mma(q, keys, scores, use_acc=False, is_async=True)
+def _start_scores(q: gl.tuple, rings: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    keys = _await_tile(rings[0], taken).permute((1, 0))
+    if V.rope_dim > 0:
+        rope_keys = _await_tile(rings[2], taken).permute((1, 0))
+    unread = gl.zeros([GROUP_ROWS, V.keys], gl.float32, _mma_layout(V.keys))
+    scores = warpgroup_mma(q[0], keys, unread, use_acc=False, is_async=True)
+    if V.rope_dim > 0:
+        scores = warpgroup_mma(q[1], rope_keys, scores, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _free_keys(rings: gl.tuple, taken: gl.tensor, V: gl.constexpr) -> None:
+    _free_tile(rings[0], taken)
+    if V.rope_dim > 0:
+        _free_tile(rings[2], taken)
 
 
 @gluon.jit
@@ -242,7 +272,7 @@ def _start_values(state: gl.tuple, ring: gl.tuple, V: gl.constexpr) -> gl.tensor
 @gluon.jit
 def _next_tile(
     state: gl.tuple,
-    q: gl.tensor,
+    q: gl.tuple,
     rings: gl.tuple,
     limits: gl.tensor,
     scale: gl.tensor,
@@ -250,15 +280,14 @@ def _next_tile(
 ) -> gl.tuple:
     """Score the next tile, and weigh the values of the one before."""
     _, _, _, row_max, row_sum, taken = state
-    scores = _start_scores(q, rings[0], taken + 1, V)
+    scores = _start_scores(q, rings, taken + 1, V)
     total = _start_values(state, rings[1], V)
     scores = warpgroup_mma_wait(1, deps=[scores])
     weights, row_max, row_sum, decay = _softmax(scores, row_max, row_sum, limits, scale, V)
-    _await_tile(
-        rings[1], taken
-    )  # its loop keeps ptxas from moving the next wait before the softmax
+    # This wait is a loop, which keeps ptxas from moving the next one before the softmax.
+    _await_tile(rings[1], taken)
     total = warpgroup_mma_wait(0, deps=[total])
-    _free_tile(rings[0], taken + 1)
+    _free_keys(rings, taken + 1, V)
     _free_tile(rings[1], taken)
     return weights, total, decay, row_max, row_sum, taken + 1
 
@@ -268,7 +297,7 @@ def _attend(
     work: gl.tuple, tensors: gl.tuple, rings: gl.tuple, HALF: gl.constexpr, V: gl.constexpr
 ) -> None:
     items, programs = work
-    queries, sinks, out, scales, positions, scale = tensors
+    queries, sinks, out, lse, scales, positions, scale = tensors
     SCORES: gl.constexpr = _mma_layout(V.keys)
     taken = 0
     if programs == 0:
@@ -280,9 +309,13 @@ def _attend(
         item, block = following, ahead % V.blocks
         ahead = gl.minimum(_program(turn + 1), programs - 1)
         following = load_item(items, ahead, V)
-        first, _, _, begin, end, _ = item
-        q = gl.convert_layout(next_queries.to(rings[0][0].dtype), _operand_layout(V.keys))
-        tokens, least = _rows(item, block, HALF, SCORES, V)[0], gl.load(positions + first)
+        first, count, _, begin, end, part = item
+        q = (
+            gl.convert_layout(next_queries[0].to(rings[0][0].dtype), _operand_layout(V.keys)),
+            gl.convert_layout(next_queries[1].to(rings[0][0].dtype), _operand_layout(V.keys)),
+        )
+        tokens = _rows(item, block, HALF, SCORES, V)[0]
+        least = gl.load(positions + first) if V.page > 0 else end - count
         limits = gl.minimum((tokens - first).to(gl.int32) + least, end - 1)
         total = gl.zeros([GROUP_ROWS, V.key_dim], gl.float32, _mma_layout(V.key_dim))
         row_max = gl.full([GROUP_ROWS], -INF, gl.float32, gl.SliceLayout(1, SCORES))
@@ -291,23 +324,28 @@ def _attend(
             _, own_heads, has_head = _rows(item, block, HALF, SCORES, V)
             row_max = gl.load(sinks + own_heads, has_head, 0.0) * LOG2_E
             row_sum = gl.full_like(row_max, 1.0)
+        if V.page == 0:  # noqa: SIM102 (this test is made while compiling, the next is not)
+            if part == _RESUME:
+                total, row_max = _earlier_result(out, lse, item, block, HALF, V)
+                row_sum = gl.full_like(row_max, 1.0)
 
         # From the last keys to the first, so that the tiles that need a mask come first.
         tiles = gl.cdiv(end - begin, V.keys)
         start = begin + (tiles - 1) * V.keys
-        scores = warpgroup_mma_wait(0, deps=[_start_scores(q, rings[0], taken, V)])
-        _free_tile(rings[0], taken)
-        weights, row_max, row_sum, _decay = _softmax(
+        scores = warpgroup_mma_wait(0, deps=[_start_scores(q, rings, taken, V)])
+        _free_keys(rings, taken, V)
+        weights, row_max, row_sum, decay = _softmax(
             scores, row_max, row_sum, limits - start, scale, V
         )
         if start + V.keys > end:
             _clear_unwritten(_await_tile(rings[1], taken), end - start, V)
-        state = (weights, total, gl.full_like(row_max, 1.0), row_max, row_sum, taken)
+        decay = decay if V.page == 0 else gl.full_like(row_max, 1.0)  # zeros need none
+        state = (weights, total, decay, row_max, row_sum, taken)
         unmasked = gl.minimum(tiles - 1, gl.maximum(least + 1 - begin, 0) // V.keys)
         for back in range(1, tiles - unmasked):
             state = _next_tile(state, q, rings, limits - (start - back * V.keys), scale, V)
         if V.window > 0:  # the oldest tiles need a mask too
-            behind = gl.maximum(least + item[1] - V.window - begin, 0)
+            behind = gl.maximum(least + count - V.window - begin, 0)
             edge = gl.minimum(gl.cdiv(behind, V.keys), unmasked)
             unmasked -= edge
         for _ in range(unmasked):
@@ -331,8 +369,30 @@ def _attend(
             code_scales /= gl.convert_layout(row_sum, code_scales.type.layout)
             gl.store(scales + owners * V.heads + heads, code_scales, exists)
         result = gl.convert_layout(total.to(out.dtype.element_ty), _memory_layout(V.key_dim))
-        target, live = _row_pointers(out, item, block, V.heads * V.key_dim, V.key_dim, HALF, V)
+        target, live = _result_pointers(out, item, block, HALF, V)
         gl.store(target, result, live)
+
+
+@gluon.jit
+def _result_pointers(
+    out: gl.tensor, item: gl.tuple, block: gl.tensor, HALF: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    return _row_pointers(out, item, block, V.all_heads * V.key_dim, V.key_dim, V.key_dim, HALF, V)
+
+
+@gluon.jit
+def _earlier_result(
+    out: gl.tensor,
+    lse: gl.tensor,
+    item: gl.tuple,
+    block: gl.tensor,
+    HALF: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tuple:
+    source, live = _result_pointers(out, item, block, HALF, V)
+    total = gl.convert_layout(gl.load(source, live, 0.0), _mma_layout(V.key_dim))
+    tokens, heads, exists = _rows(item, block, HALF, _mma_layout(V.keys), V)
+    return total.to(gl.float32), gl.load(lse + tokens * V.all_heads + heads, exists, 0.0)
 
 
 @gluon.jit
@@ -346,23 +406,24 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _ring(
-    KIND: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr, V: gl.constexpr
-) -> gl.tuple:
-    """Buffers, with barriers that say when each is full and when its readers are done with it."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, V.key_dim], KIND)
-    tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, V.key_dim], LAYOUT)
-    return tiles, barriers(SIZE, 1), barriers(SIZE, READERS)
+def _ring(KIND: gl.constexpr, SIZE: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Buffers, with barriers that say when each is full and when both groups are done with it."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, DIM], KIND)
+    tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, DIM], LAYOUT)
+    return tiles, barriers(SIZE, 1), barriers(SIZE, 2)
 
 
 # The arguments are those of `flash._flash`. Grid: at most one program for each SM.
 @gluon.jit(do_not_specialize=["row_pages"])
 def pipelined_flash(
     queries: gl.tensor,
+    rope_queries: gl.tensor,
     keys: gl.tensor,
+    rope_keys: gl.tensor,
     values: gl.tensor,
     sinks: gl.tensor,
     out: gl.tensor,
+    lse: gl.tensor,
     scales: gl.tensor,
     items: gl.tensor,
     used: gl.tensor,
@@ -374,14 +435,19 @@ def pipelined_flash(
     OVERLAP: gl.constexpr,
 ) -> None:
     KIND: gl.constexpr = gl.float16 if V.halved else keys.dtype
-    rings = _ring(KIND, STAGES, 2, V), _ring(KIND, STAGES, 2, V)
+    rings = _ring(KIND, STAGES, V.key_dim, V), _ring(KIND, STAGES, V.key_dim, V)
+    if V.rope_dim > 0:
+        rings += (_ring(KIND, STAGES, V.rope_dim, V),)
     work = (items, gl.load(used) * V.blocks)
     await_inputs(OVERLAP)
-    tensors = (queries, sinks, out, scales, positions, scale)
-    sources = (keys, values, page_table, row_pages)
+    tensors = ((queries, rope_queries), sinks, out, lse, scales, positions, scale)
+    sources = (keys, rope_keys, values, page_table, row_pages)
     arrivals = rings
     if V.halved:
-        arrivals = _ring(keys.dtype, FP8_STAGES, 1, V), _ring(keys.dtype, FP8_STAGES, 1, V)
+        arrivals = (
+            _ring(keys.dtype, FP8_STAGES, V.key_dim, V),
+            _ring(keys.dtype, FP8_STAGES, V.key_dim, V),
+        )
     gl.warp_specialize(
         [
             (_attend, (work, tensors, rings, gl.constexpr(0), V)),

@@ -26,6 +26,7 @@ class AttentionShape:
     fp8: bool = False  # whether the cache is
     loose: bool = False  # whether the host knows only upper bounds of the decodes' positions
     window: int | None = None  # of the layers that use it: older keys need no work
+    max_len: int = 0
     # Under MLA, the widths of a head: the two parts of its key, and its value.
     plain_dim: int = 128
     rope_dim: int = 64

@@ -5,21 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from partita_kernels.attention import sparse
+from partita_kernels.attention import expansion, sparse
 from partita_kernels.attention.flash import Keys, Results, flash
 from partita_kernels.attention.interface import AttentionShape, Sequences, SoftmaxParams, StepShape
 from partita_kernels.attention.items import ITEM_FIELDS, Items
 from partita_kernels.attention.merge import merge
 from partita_kernels.attention.tiling import SPLIT_PREFILL_TOKENS, Tiles, choose_tiling
 from partita_kernels.attention.work_list import (
+    LEAST_EXPANDING,
     Cut,
     Sections,
+    Spans,
     count_pieces,
     cut_keys,
     decode_spans,
+    expanded_keys,
+    expanded_spans,
     first_keys,
     join,
     number_parts,
@@ -30,6 +33,8 @@ from partita_kernels.gemm.per_head import per_head_matmul
 from partita_kernels.operands import GROUP, Activations, Encoding, cdiv
 
 WIDE_PIECE_KEYS = 256  # a wide tile's partial result costs as much as many keys
+# What MLA expands at once, beside a step's own keys. The layer's spec repeats these two.
+EXPANDED_KEYS, EXPANDED_HEADS = 65536, 16
 
 
 class _Lists(NamedTuple):
@@ -38,10 +43,12 @@ class _Lists(NamedTuple):
     latent_tokens: Any  # [1]: the leading tokens that read the cache in the latent space
     wide_used: Any
     new_used: Any
+    expansion_used: Any
     first_parts: Any
     narrow: Any  # decodes
-    wide: Any  # prefills (under MLA their cached keys only), and some shapes' shared prefixes
-    new: Any  # under MLA, the prefills' own keys
+    wide: Any  # prefills (under MLA their latent keys only), and some shapes' shared prefixes
+    new: Any  # under MLA, the prefills against their expanded keys
+    expansion: Any  # and those keys
 
 
 class _Layout:
@@ -75,18 +82,34 @@ class _Layout:
         self.usual_wide = self.wide.pieces
         if not latent:
             self.usual_wide = max(self.usual_wide, shape.tokens // self.wide.tile_tokens + 2)
+        expands = latent and shape.mixed
+        self.room = min(attention_shape.max_len, EXPANDED_KEYS) * (shape.tokens >= LEAST_EXPANDING)
+        self.usual_expansion = (shape.tokens + self.room) // expansion.LINES + 2
         fields = len(ITEM_FIELDS)
         self._sections = Sections(
-            *[(1,)] * 3,
+            *[(1,)] * 4,
             (merged + 1,),
             (self.narrow.pieces + sequences + (0 if latent else sequences // 2), fields),
             ((self.wide.pieces + tiles(self.wide.tile_tokens)) * self.has_wide, fields),
-            (tiles(tiling.new.rows) * (latent and shape.mixed), fields),
+            (tiles(tiling.new.rows) * expands, fields),
+            ((sequences + self.usual_expansion) * expands, fields),
         )
         self.words = self._sections.words
 
     def lists(self, buffer: Any) -> _Lists:
         return _Lists(*self._sections.views(buffer))
+
+
+def _plan_expansion(layout: _Layout, sequences: Sequences, lists: _Lists) -> Spans:
+    """Returns what the prefills are left to read in the latent space."""
+    prefills, keys = expanded_keys(sequences, layout.room)
+    lines = prefill_spans(keys, expansion.LINES, "all")
+    lists.expansion_used[0] = write_items(lines, lists.expansion)
+    new = expanded_spans(prefills, keys, layout.tiling.new.rows)
+    lists.new_used[0] = write_items(new, lists.new)
+    ends = (prefills.firsts + prefills.counts)[prefills.starts > 0]
+    lists.latent_tokens[0] = ends.max(initial=sequences.decodes)
+    return prefill_spans(prefills, layout.wide.tile_tokens, "cached")
 
 
 class Backend:
@@ -112,14 +135,16 @@ class Backend:
         )
         narrow, wide = (narrow, shared) if layout.shares_widely else (join(narrow, shared), None)
         prefills = None
-        if shape.mixed:
-            keys = "cached" if self._latent else "all"
-            prefills = prefill_spans(sequences, layout.wide.tile_tokens, keys)
+        lists.latent_tokens[0] = sequences.decodes
+        if shape.mixed and self._latent:
+            prefills = _plan_expansion(layout, sequences, lists)
+        elif shape.mixed:
+            prefills = prefill_spans(sequences, layout.wide.tile_tokens, "all")
             if self._window:
                 positions = prefills.ends - prefills.counts
                 prefills.begins[:] = first_keys(positions, self._window, layout.wide.grain)
-            if layout.splits_prefills:
-                wide, prefills = join(wide, prefills), None
+        if layout.splits_prefills:
+            wide, prefills = join(wide, prefills), None
 
         narrow_pieces, count = count_pieces(narrow, layout.narrow), len(narrow.firsts)
         pieces = narrow_pieces
@@ -131,13 +156,6 @@ class Backend:
             wide = cut_keys(wide, pieces[count:], parts[count:], layout.wide)
         has_wide = wide is not None or prefills is not None
         lists.wide_used[0] = write_items(join(wide, prefills), lists.wide) if has_wide else 0
-
-        lists.latent_tokens[0] = sequences.decodes
-        if self._latent and shape.mixed:
-            new = prefill_spans(sequences, layout.tiling.new.rows, "new")
-            lists.new_used[0] = write_items(new, lists.new)
-            starts, counts = (array[sequences.decodes :] for array in sequences[1:3])
-            lists.latent_tokens[0] += counts[starts > 0].sum()
 
     def bind(
         self, shape: StepShape, buffer: Tensor, positions: Tensor, page_table: Tensor
@@ -180,8 +198,8 @@ class AttentionMetadata:
         up: Tensor,
         softmax: SoftmaxParams,
     ) -> Tensor:
-        """Cached keys are read in the latent space. A prefill's own keys are expanded, which
-        takes a third of the arithmetic, and their pass resumes from the first one's result."""
+        """Decodes read their keys in the latent space. A prefill's keys are expanded, which takes
+        a third of the arithmetic; where some are not, that pass resumes from the first one."""
         (tokens, heads, plain_dim), latent = plain.shape, up.shape[2]
         layout, lists, cached = self._layout, self._lists, Keys.latent(cache, latent)
         reach = (lists.latent_tokens, not self._mixed)
@@ -190,12 +208,18 @@ class AttentionMetadata:
         blended = absorbed.new_empty(absorbed.shape)
         self._read_cache(absorbed, rotated, cached, softmax, Results(blended, lse))
         out = per_head_matmul(blended, up[:, plain_dim:].mT, *reach)
-        if self._mixed:
-            expanded = F.linear(entries[:, :latent], up.flatten(0, 1))
-            values = expanded[:, plain_dim:]
-            new = Keys(expanded, entries[:, latent:], values, out.shape[2], heads, 0, up.shape[1])
-            items, results = Items(lists.new, lists.new_used, layout.usual_new), Results(out, lse)
-            flash(plain, rotated, new, items, *self._tables, softmax, layout.tiling.new, results)
+        if lse is None:
+            return out
+        group = max(size for size in range(1, EXPANDED_HEADS + 1) if heads % size == 0)
+        expanded = plain.new_empty(tokens + layout.room, group * up.shape[1])
+        rope = plain.new_empty(len(expanded), rotated.shape[2])
+        keys = Keys(expanded, rope, expanded[:, plain_dim:], out.shape[2], group, 0, up.shape[1])
+        lines = Items(lists.expansion, lists.expansion_used, layout.usual_expansion)
+        items, tiles = Items(lists.new, lists.new_used, layout.usual_new), layout.tiling.new
+        for own in (slice(first, first + group) for first in range(0, heads, group)):
+            expansion.expand(cache, up[own], lines, self._tables[1], expanded, rope)
+            queries, results = (plain[:, own], rotated[:, own]), Results(out[:, own], lse[:, own])
+            flash(*queries, keys, items, *self._tables, softmax, tiles, results)
         return out
 
     def _read_cache(

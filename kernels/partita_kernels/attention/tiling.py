@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from partita_kernels.attention.interface import AttentionShape, StepShape
+from partita_kernels.attention.work_list import LEAST_EXPANDING
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import padded_width
 
@@ -18,7 +19,7 @@ class Tiles(NamedTuple):
     stages: int
     peel: bool = False  # a loop without masks for the keys that the first query sees
     tma: bool = False
-    pipelined: bool = False  # run `hopper.py` where it can; items must all be WHOLE
+    pipelined: bool = False  # run `hopper.py` where it can; no item may be a numbered part
 
     def tokens(self, group: int) -> int:
         """Tokens in one item, when `group` query heads share a key head."""
@@ -28,7 +29,7 @@ class Tiles(NamedTuple):
 class Tiling(NamedTuple):
     narrow: Tiles  # for decodes
     wide: Tiles  # for many tokens against cached keys
-    new: Tiles  # under MLA, for a prefill's own keys, expanded
+    new: Tiles  # under MLA, for a prefill's expanded keys
     narrow_programs: int  # about how many each launch's keys are cut for
     wide_programs: int
     wide_prefixes: bool = False  # whether wide tiles take the decodes' shared prefixes
@@ -95,6 +96,9 @@ def _preferred(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
     prefill = Tiles(64, 64, 4, 2, peel=True, tma=True)
     if attention_shape.latent:
         wide, new = Tiles(64, 64, 8, 2), Tiles(128, 64, 8, 3, peel=True) if long else prefill
+        usual = _expanded_widths(attention_shape)[:2] == (192, 128)
+        if gpu.gluon and usual and shape.tokens >= LEAST_EXPANDING:
+            new = Tiles(128, 64, 8, 3, peel=True, tma=True, pipelined=True)
         narrow = wide if attention_shape.heads >= 64 else Tiles(16, 64, 4, 2)
         return Tiling(narrow, wide, new, 2 * gpu.sms, max(1, gpu.sms - 16), shape.tokens > 8)
     whole = shape.tokens > SPLIT_PREFILL_TOKENS

@@ -8,6 +8,8 @@ from partita_kernels.attention.interface import LEAST_SHARED, Sequences
 from partita_kernels.attention.items import RESUME, WHOLE
 from partita_kernels.operands import cdiv
 
+LEAST_EXPANDING = 256  # tokens of a prefill; for fewer, expanding a key costs more than it saves
+
 
 class Cut(NamedTuple):
     """How one launch wants its work."""
@@ -86,18 +88,36 @@ def decode_spans(
 
 
 def prefill_spans(sequences: Sequences, tile_tokens: int, keys: str) -> Spans:
-    """Each tile of each prefill. `keys` is "all", "cached" (those of earlier steps) or "new"
-    (by their place in the batch)."""
+    """Each tile of each prefill. `keys` is "all", or "cached" for those before its start."""
     rows, starts, counts, firsts = (array[sequences.decodes :] for array in sequences[:4])
     tiles = (counts + (tile_tokens - 1)) // tile_tokens
     owner, tile = _spread(tiles * (starts > 0) if keys == "cached" else tiles)
     offsets, starts, firsts = tile * tile_tokens, starts[owner], firsts[owner]
     sizes = np.minimum(counts[owner] - offsets, tile_tokens)
-    if keys == "new":
-        parts = np.where(starts > 0, RESUME, WHOLE)
-        return Spans(firsts + offsets, sizes, rows[owner], firsts, firsts + offsets + sizes, parts)
     ends = starts if keys == "cached" else starts + offsets + sizes
     return Spans(firsts + offsets, sizes, rows[owner], 0 * ends, ends, 0 * ends + WHOLE)
+
+
+def expanded_keys(sequences: Sequences, room: int) -> tuple[Sequences, Sequences]:
+    """Under MLA, the prefills as they start in the latent space, and the keys that are expanded.
+
+    Those are a prefill's own, and as many before them as there is `room` for. Their `firsts`
+    are lines of the expansion.
+    """
+    rows, starts, counts, firsts = (array[sequences.decodes :] for array in sequences[:4])
+    wanted = starts * (counts >= LEAST_EXPANDING)
+    taken = np.clip(room - (np.cumsum(wanted) - wanted), 0, wanted)
+    left, lengths = starts - taken, taken + counts
+    lines = np.cumsum(lengths) - lengths
+    return Sequences(rows, left, counts, firsts, 0), Sequences(rows, left, lengths, lines, 0)
+
+
+def expanded_spans(prefills: Sequences, expanded: Sequences, tile_tokens: int) -> Spans:
+    """Each tile of each prefill, against its lines of the expansion."""
+    owners, before = np.arange(len(prefills.rows)), expanded.counts - prefills.counts
+    spans = prefill_spans(prefills._replace(rows=owners, starts=before), tile_tokens, "all")
+    lines, parts = expanded.firsts[spans.rows], np.where(prefills.starts > 0, RESUME, WHOLE)
+    return spans._replace(begins=lines, ends=lines + spans.ends, parts=parts[spans.rows])
 
 
 def write_items(spans: Spans, table: np.ndarray) -> int:

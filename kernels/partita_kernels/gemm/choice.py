@@ -13,6 +13,7 @@ Kernel = Literal["vectors", "resident", "pipeline", "tiles"]
 
 LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
 LEAST_PIPELINED_TOKENS = 129  # of a dense GEMM; smaller tiles serve fewer better
+LEAST_PIPELINED_INPUTS, LEAST_PIPELINED_PAIRS = 1024, 64  # by channel; pairs for each expert
 MOST_RESIDENT_TOKENS = 64
 RESIDENT_ROWS, MOST_RESIDENT_INPUTS = 64, 2048  # the weights in one SM's shared memory
 
@@ -23,6 +24,20 @@ def _suits_hopper(weight: Matrix) -> bool:
     whole = height % (2 * GROUP) == 0 == inputs % GROUP
     narrow = weight.dtype.itemsize == 2  # wider results would not fit through shared memory
     return current_gpu().gluon and blocked and whole and narrow
+
+
+def _suits_channels(weight: Matrix, may_be_ragged: bool) -> bool:
+    """Whether the pipeline takes it with a scale for each output, as in int8 and FP8 by channel."""
+    height, inputs = weight.values.shape[-2:]
+    whole = height % (16 if may_be_ragged else 2 * GROUP) == 0 == inputs % GROUP
+    deep = weight.encoding in ("int8", "fp8") and inputs >= LEAST_PIPELINED_INPUTS
+    return current_gpu().gluon and whole and deep and height > GROUP and weight.dtype.itemsize == 2
+
+
+def pipelines_by_channel(pairs: int, weight: Matrix) -> bool:
+    """For one GEMM of the experts, which `expert_kernel` has left to the tiles."""
+    busy = pairs >= LEAST_PIPELINED_PAIRS * len(weight.values)
+    return busy and not invariant() and weight.bias is None and _suits_channels(weight, False)
 
 
 def resident_splits(weight: Matrix, kind: Kind) -> int:
@@ -42,13 +57,14 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
     longest = LONGEST_VECTOR_BYTES * (2 if height <= current_gpu().sms else 1)  # an SM for each row
     if tokens == 1 and inputs * weight.values.itemsize <= longest:
         return "vectors"
-    if has_bias or kind == "precise" or not _suits_hopper(weight):
+    blocked = _suits_hopper(weight)
+    if has_bias or kind == "precise" or not (blocked or _suits_channels(weight, kind != "gated")):
         return "tiles"
-    if tokens <= MOST_RESIDENT_TOKENS and resident_splits(weight, kind):
+    if blocked and tokens <= MOST_RESIDENT_TOKENS and resident_splits(weight, kind):
         return "resident"
     if tokens < LEAST_PIPELINED_TOKENS:
         return "tiles"
-    units, sms = triton.cdiv(tokens, GROUP) * height // (2 * GROUP), current_gpu().sms
+    units, sms = triton.cdiv(tokens, GROUP) * triton.cdiv(height, 2 * GROUP), current_gpu().sms
     waves = triton.cdiv(units, sms)
     least = 0.5 if waves == 1 and tokens > 2 * GROUP else 0.66
     return "pipeline" if units >= waves * sms * least else "tiles"

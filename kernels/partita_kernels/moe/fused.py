@@ -1,13 +1,15 @@
 """Experts as two grouped GEMMs: by tiles, unless a more special kernel takes them."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.activation.reference import halves
+from partita_kernels.activation.reference import UNGATED, halves
 from partita_kernels.activation_quant.fused import quantize
 from partita_kernels.gemm import vector
-from partita_kernels.gemm.choice import expert_kernel
+from partita_kernels.gemm.choice import expert_kernel, pipelines_by_channel
 from partita_kernels.gemm.grouping import Grouping, find_tile, group_pairs
 from partita_kernels.gemm.tile import Tiles, prepare, tile_matmul, tile_order
 from partita_kernels.gemm.tiling import expert_tiles, invariant_tiles
@@ -137,9 +139,17 @@ def _by_tiles(
     has_gaps: bool,
 ) -> Tensor:
     grouping = group_pairs(ids, len(gate_up.values))
-    up_tiles, down_tiles = _tiles(ids, gate_up, gated=True), _tiles(ids, down, gated=False)
-    inner = quantize(expert_matmul(x, gate_up, grouping, up_tiles, activation), down.encoding)
-    return expert_matmul(inner, down, grouping, down_tiles, None, weights, zeroed=has_gaps)
+
+    def multiply(x: Activations, weight: Matrix, activation: str | None, *rest: Any) -> Tensor:
+        if activation != UNGATED and pipelines_by_channel(ids.numel(), weight):
+            from partita_kernels.gemm.hopper import pipeline
+
+            return pipeline.expert_matmul(x, weight, grouping, activation, *rest)
+        tiles = _tiles(ids, weight, gated=activation is not None)
+        return expert_matmul(x, weight, grouping, tiles, activation, *rest)
+
+    inner = quantize(multiply(x, gate_up, activation), down.encoding)
+    return multiply(inner, down, None, weights, has_gaps)
 
 
 def run_experts(

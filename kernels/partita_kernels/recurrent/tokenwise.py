@@ -15,6 +15,7 @@ from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_o
 
 L2_EPS = tl.constexpr(interface.L2_EPS)
 TILE_VALUES = 2048  # of the state, in the registers of one warp
+REGISTERS = 128
 MOST_PROGRAMS = 8192  # starting more would take long where most entries are padding
 
 
@@ -147,4 +148,15 @@ def scan_tokens(x: Tokens, decay: Decay, states: States, entries: Tensor, out: T
     tiles = variant.heads * variant.value_blocks
     grid = (tiles, min(len(entries), triton.cdiv(MOST_PROGRAMS, tiles)))
     lists = (entries, len(entries), *place_of(states))
-    launch(_scan_tokens, grid, *x, *decay, out, *lists, variant, num_warps=1, num_stages=1)
+    launch(
+        _scan_tokens,
+        grid,
+        *x,
+        *decay,
+        out,
+        *lists,
+        variant,
+        num_warps=1,
+        num_stages=1,
+        maxnreg=REGISTERS,
+    )

@@ -62,7 +62,7 @@ def _copy_weights(
                     corner = [line + side * APART, (k + ahead) * BLOCK]
                     tile = tiles.index(2 * (at + ahead) + side)
                     tma_load(w, corner, full.index(at + ahead), tile)
-            for ahead in gl.static_range(RUN):
+            for ahead in gl.static_range(RUN * V.blocked):
                 for side in gl.static_range(2):
                     source = w_scales + (line + side * APART) // BLOCK * DEPTH + k + ahead
                     target = scales.index(2 * (at + ahead) + side)
@@ -104,8 +104,9 @@ def _copy_tokens(
             mbarrier.wait(free.index(at), (step // STAGES & 1) ^ 1)
             live = (lanes < count)[:, None]
             async_load(tiles.index(at), codes + k * BLOCK, live, ".cg")
-            source = x_scales + scale_rows * DEPTH + k
-            async_load(scales.index(at), source, scale_lanes < count)
+            if V.blocked:
+                source = x_scales + scale_rows * DEPTH + k
+                async_load(scales.index(at), source, scale_lanes < count)
             async_copy.mbarrier_arrive(full.index(at), increment_count=False)
         unit, turn = units.unit_after(turn, work, V), turn + 1
 
@@ -137,6 +138,50 @@ def _sum_blocks(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
+def _sum_channels(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
+    """Unscaled, so the tensor cores add it all up."""
+    tokens, _, weights, _, full, free = ring
+    KIND: gl.constexpr = gl.int32 if tokens.dtype == gl.int8 else gl.float32
+    left = gl.zeros([HALF, BLOCK], KIND, SUMS)
+    right = left
+    for step in range(steps[0], steps[1]):
+        at = step % STAGES
+        mbarrier.wait(full.index(at), step // STAGES & 1)
+        own = tokens.index(at).slice(FIRST, HALF)
+        first = warpgroup_mma(own, weights.index(2 * at).permute((1, 0)), left, is_async=True)
+        second = warpgroup_mma(own, weights.index(2 * at + 1).permute((1, 0)), right, is_async=True)
+        left, right = warpgroup_mma_wait(0, deps=[first, second])
+        mbarrier.arrive(free.index(at))
+    return left.to(gl.float32), right.to(gl.float32)
+
+
+@gluon.jit
+def _scaled(
+    sums: gl.tuple,
+    where: gl.tuple,
+    work: gl.tuple,
+    scales: gl.tuple,
+    FIRST: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tuple:
+    x_scales, w_scales, pair_weights = scales
+    expert, _, first, count, column = where
+    APART: gl.constexpr = BLOCK if V.activation is None else V.outputs
+    lanes = FIRST + gl.arange(0, HALF, BY_ROW)
+    rows = first + lanes
+    if V.experts > 0 and V.activation is not None:
+        rows = units.pairs_at(lanes, where, work) // V.choices
+    by_token = gl.load(x_scales + rows, lanes < count, 0.0, cache_modifier=".cg")
+    if V.experts > 0 and V.activation is None:
+        by_token *= gl.load(pair_weights + units.pairs_at(lanes, where, work), lanes < count, 0.0)
+    columns = column + gl.arange(0, BLOCK, gl.SliceLayout(0, SUMS))
+    w_scales += expert * (2 * BLOCK * V.columns) + columns
+    left = gl.load(w_scales, columns < V.outputs, 0.0)[None, :]
+    right = gl.load(w_scales + APART, columns + APART % V.outputs < V.outputs, 0.0)[None, :]
+    return sums[0] * by_token[:, None] * left, sums[1] * by_token[:, None] * right
+
+
+@gluon.jit
 def _gated(gate: gl.tensor, up: gl.tensor, V: gl.constexpr) -> gl.tensor:
     if V.activation == "silu":  # Triton's care for denormals would double the work after the loop
         return gate * up * gl.inline_asm_elementwise(
@@ -149,11 +194,13 @@ def _gated(gate: gl.tensor, up: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _store(lines: gl.tensor, values: gl.tensor, live: gl.tensor) -> None:
+def _store(lines: gl.tensor, values: gl.tensor, live: gl.tensor, room: gl.tensor) -> None:
+    """`room` is the outputs from here on, where a tile may pass their end."""
     LAYOUT: gl.constexpr = lines.type.layout.parent
     values = gl.convert_layout(values.to(lines.dtype.element_ty), LAYOUT)
     columns = gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
-    gl.store(lines[:, None] + columns[None, :], values, live[:, None])
+    inside = live[:, None] if room is None else live[:, None] & (columns < room)[None, :]
+    gl.store(lines[:, None] + columns[None, :], values, inside)
 
 
 @gluon.jit
@@ -166,27 +213,32 @@ def _run_unit(
     FIRST: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    out, out_scales, pair_weights = results
+    out, out_scales, pair_weights, x_scales, w_scales = results
     expert, _, first, count, column = where
     STORED: gl.constexpr = _memory_layout(out.dtype.element_ty.primitive_bitwidth, 4)
     lanes = FIRST + gl.arange(0, HALF, gl.SliceLayout(1, STORED))
     scale_lanes, rows = FIRST + gl.arange(0, HALF, BY_ROW), first + lanes
     if out_scales is not None:
         pairs = units.pairs_at(scale_lanes, where, work)
-    elif V.experts > 0:
+    elif V.experts > 0 and V.activation is None:
         rows = units.pairs_at(lanes, where, work)
-    left, right = _sum_blocks(steps, ring, FIRST)
+    if V.blocked:
+        left, right = _sum_blocks(steps, ring, FIRST)
+    else:
+        sums = _sum_channels(steps, ring, FIRST)
+        left, right = _scaled(sums, where, work, (x_scales, w_scales, pair_weights), FIRST, V)
     lines = out + column + rows.to(gl.int64) * V.outputs
     if V.activation is None:
-        _store(lines, left, lanes < count)
-        _store(lines + BLOCK, right, lanes < count)
+        RAGGED: gl.constexpr = V.outputs % (2 * BLOCK) > 0
+        _store(lines, left, lanes < count, V.outputs - column if RAGGED else None)
+        _store(lines + BLOCK, right, lanes < count, V.outputs - column - BLOCK if RAGGED else None)
     elif out_scales is None:
-        _store(lines, _gated(left, right, V), lanes < count)
+        _store(lines, _gated(left, right, V), lanes < count, None)
     else:
         gains = gl.load(pair_weights + pairs, scale_lanes < count, 0.0)
         inner = _gated(left, right, V)
         scales = gl.maximum(gl.max(gl.abs(inner), 1), SMALLEST_AMAX) / 448.0
-        _store(lines, inner * (1.0 / scales)[:, None], lanes < count)
+        _store(lines, inner * (1.0 / scales)[:, None], lanes < count, None)
         places = (first + scale_lanes) * V.columns + column // BLOCK
         gl.store(out_scales + places, scales * gains, scale_lanes < count)
         units.announce_rows(gl.minimum(count - FIRST, HALF), expert, work)
@@ -212,7 +264,8 @@ def _multiply(
 
 # out = x @ w.T, gated or not. With experts, rows are gathered and scattered as in `moe/fused.py`.
 #
-#   x, out      contiguous; the sizes of w are multiples of BLOCK
+#   x, out      contiguous; w has whole blocks of inputs, and of outputs unless it is dense,
+#               ungated and not `blocked`
 #   out_scales  between the two GEMMs of experts: `out` is then codes, and the pairs' weights
 #               are folded into their scales
 #   progress    [1 + experts], zero at first: the units claimed, and each expert's stored blocks
@@ -239,14 +292,16 @@ def _blocks(
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], FLAT),
         gl.allocate_shared_memory(w.dtype, [2 * STAGES, BLOCK, BLOCK], w.layout),
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT),
-        barriers(STAGES, 1 + 3 * 32),  # full: the copy engine, and each thread that copies
+        barriers(
+            STAGES, 1 + (2 + V.blocked) * 32
+        ),  # full: the copy engine, and each thread that copies
         barriers(STAGES, 2),  # free
     )
     # Experts are grouped just before their first GEMM. The second may read that at once.
-    await_inputs(OVERLAP and out_scales is not None)
+    await_inputs(OVERLAP and V.experts > 0 and not V.claims)
     total, ends, claims = units.survey(tokens, counts, V)
     work = (total, tokens, ends, members, progress, claims)
-    results = (out, out_scales, pair_weights)
+    results = (out, out_scales, pair_weights, x_scales, w_scales)
     gl.warp_specialize(
         [
             (_multiply, (work, results, ring, gl.constexpr(0), V)),
@@ -269,15 +324,17 @@ def _launch(
     links: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
     """`links` holds the pairs' weights and the progress."""
-    codes, (height, inputs) = x.operand("fp8_group"), weight.values.shape[-2:]
+    blocked = weight.encoding == "fp8_group"
+    codes, (height, inputs) = x.operand(weight.encoding), weight.values.shape[-2:]
     assert codes.is_contiguous() and weight.values.is_contiguous()
-    experts, columns = len(weight.values) if grouping else 0, height // (2 * GROUP)
+    experts, columns = len(weight.values) if grouping else 0, triton.cdiv(height, 2 * GROUP)
     tokens, choices = grouping.ids.shape if grouping else (len(codes), 1)
     tiles = grouping.row_tiles(experts, ROWS.value) if grouping else triton.cdiv(tokens, ROWS.value)
     variant = Variant(
         *(inputs, out[0].shape[1], columns, activation),
         *(experts, max(32, triton.next_power_of_2(experts)), choices),
-        claims=experts > 0 and not activation,
+        blocked=blocked,
+        claims=blocked and experts > 0 and not activation,
     )
     rows = describe(weight.values.view(-1, inputs), [GROUP, GROUP])
     lists = grouping[1:] if grouping else (None, None)
@@ -290,6 +347,21 @@ def dense_matmul(x: Activations, weight: Matrix, activation: str | None) -> Tens
     outputs = len(weight.values) // (2 if activation else 1)
     out = weight.values.new_empty(x.tokens, outputs, dtype=weight.dtype)
     _launch(x, weight, activation, (out, None))
+    return out
+
+
+def expert_matmul(
+    x: Activations,
+    weight: Matrix,
+    grouping: Grouping,
+    activation: str | None,
+    pair_weights: Tensor | None = None,
+    zeroed: bool = False,
+) -> Tensor:
+    """As in `moe/fused.py`, for weights with a scale for each output."""
+    ids, outputs = grouping.ids, weight.values.shape[1] // (2 if activation else 1)
+    out = (ids.new_zeros if zeroed else ids.new_empty)((ids.numel(), outputs), dtype=weight.dtype)
+    _launch(x, weight, activation, (out, None), grouping, (pair_weights, None))
     return out
 
 

@@ -30,7 +30,8 @@ class Variant:
     experts: int  # 0: a dense GEMM
     padded_experts: int
     choices: int
-    claims: bool  # the down GEMM of experts
+    blocked: bool  # fp8_block; otherwise a token and an output have one scale each
+    claims: bool  # the down GEMM of experts in fp8_block
 
 
 @gluon.constexpr_function
