@@ -30,6 +30,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed: bytes = b""  # if not all tokens are: a bit for each, as in a grammar's mask
     banned: tuple[tuple[int, ...], ...] = ()  # runs of two tokens or more that no reply may hold
 
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
 
 class LogprobsRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top: int = 0  # likeliest alternatives to report at each position

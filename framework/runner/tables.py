@@ -79,8 +79,8 @@ class Tables:
         self.settings = np.zeros((rows + 1, 4), np.float32)  # as in `Draws`
         self.seeds = np.zeros((rows + 1, 2), np.uint32)
         # Whether a row needs more than the plain path, so that plain steps ask no request.
-        self.filters = np.zeros(rows + 1, bool)
-        self.adjusts = np.zeros(rows + 1, bool)
+        self.stages = np.zeros((rows + 1, 3), bool)  # the sampler's
+        self.adjusts, self.scores, self.filters = self.stages.T
         self.reports = np.zeros(rows + 1, bool)
         self.supplies = np.zeros(rows + 1, bool)
         self.images_end = np.zeros(rows + 1, np.int64)  # the position after a row's last image
@@ -124,8 +124,10 @@ class Tables:
         self.seeds[row] = divmod(sampling.seed, 1 << 32)
         self.filters[row] = not greedy and filters != (0, 1, 0)
         changes = sampling.logit_bias, sampling.allowed, sampling.banned, request.min_tokens
-        self.adjusts[row] = bool(penalizes(request) or any(changes))
-        self.reports[row] = bool(request.logprobs or request.pooling or request.return_experts)
+        self.adjusts[row] = sampling.penalties != (1, 0, 0) or any(changes)
+        self.scores[row] = request.logprobs is not None
+        scores_prompt = request.logprobs and request.logprobs.prompt_from is not None
+        self.reports[row] = bool(scores_prompt or request.pooling or request.return_experts)
         self.supplies[row] = request.embeddings is not None
         tokens = np.array(request.prompt + admission.generated, np.int64)
         if request.embeddings is not None:
@@ -139,9 +141,3 @@ class Tables:
             self.image_rows.remove(row)
             self.images_end[row] = 0
         return tokens
-
-
-def penalizes(request: Submit) -> bool:
-    sampling = request.sampling
-    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    return penalties != (1, 0, 0)

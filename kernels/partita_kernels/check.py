@@ -46,6 +46,7 @@ AGREEMENT = 0.6  # the least share of equal choices; near ties may fall either w
 GEMMS = ("linear", "gated_linear", "linear_partials")
 ROW_KERNELS = {
     "activation": ("gate_heads",),
+    "adjustments": ("adjust",),
     "clamped_silu": ("gated",),
     "compressed_attention": (
         "rotate_heads",
@@ -74,6 +75,7 @@ WRITE_IN_PLACE = (
     "norm_rope_and_store",
     "copy_and_store",
     "add_deltas",
+    "adjust",
 )
 
 Judge = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], tuple[Any, float]]
@@ -222,13 +224,13 @@ class KernelChecker(ExitStack):
         self._watch(backend, "run_experts", judge)
 
     def watch_sampler(self, backend: SamplerBackend) -> None:
-        def cutoffs(kernel: Any, args: tuple[Any, ...], _: dict[str, Any]) -> tuple[Any, float]:
-            found, expected = kernel(*args), sampling_reference.find_cutoffs(*args)
+        def cutoffs(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, float]:
+            found, expected = kernel(*args, **named), sampling_reference.find_cutoffs(*args)
             kept, wanted = ((args[0] >= cutoff[:, None]).sum(1) for cutoff in (found, expected))
             return found, float((((kept - wanted).abs() - 1) / wanted.clamp_min(1)).max())
 
-        def draws(kernel: Any, args: tuple[Any, ...], _: dict[str, Any]) -> tuple[Any, float]:
-            found = kernel(*args)
+        def draws(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, float]:
+            found = kernel(*args, **named)
             warm = args[1].settings[:, 0] > 0  # the others are padding
             same = (found == sampling_reference.draw(*args))[warm]
             return found, float(same.float().mean() < AGREEMENT)

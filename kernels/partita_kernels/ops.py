@@ -7,13 +7,16 @@ from typing import ClassVar
 
 class Ops:
     _variant: ClassVar[str]
+    reads_on_host: ClassVar[bool] = False  # some operations do, which no CUDA graph can hold
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleType] = {}  # by operation: all that are in use
         self.activation = self.module("activation")
+        self.adjustments = self.module("adjustments")
         self.embedding = self.module("embedding")
         self.activation_quant = self.module("activation_quant")
         self.gemm = self.module("gemm")
+        self.logprobs = self.module("logprobs")
         self.ngram = self.module("ngram")
         self.norm = self.module("norm")
         self.pages = self.module("pages")
@@ -30,6 +33,7 @@ class Ops:
 
 class TorchOps(Ops):
     _variant = "reference"
+    reads_on_host = True
 
 
 class TritonOps(Ops):

@@ -91,3 +91,11 @@ def test_draws_follow_the_distribution(device, varied):
     counts, expected = (sampled[:, None] == tokens).sum(0), rows * (scores / 0.8).softmax(0)
     assert counts.sum() == rows
     assert ((counts - expected) ** 2 / expected).sum() < 20.5  # chi-squared, 5 degrees, p = 0.001
+
+
+def test_skipping_the_blocks_under_a_cutoff_changes_no_token(vocabulary):
+    logits, draws = torch.randn(len(SETTINGS), vocabulary) * 2, draws_for(SETTINGS)
+    logits[2, 17] = torch.nan
+    tokens, cutoffs = fused.Backend().filter_and_draw(logits, draws)
+    assert torch.equal(cutoffs, fused.find_cutoffs(logits, draws))
+    assert torch.equal(tokens, fused.draw(logits, draws, cutoffs)) and tokens[2] == FAILED

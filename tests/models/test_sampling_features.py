@@ -179,3 +179,37 @@ def test_banned_runs_and_allowed_tokens_against_transformers(engine, reference):
         scores = ban(torch.tensor([prompt + tokens[:count]]), rows[count][None])[0]
         assert token == scores.masked_fill(~torch.from_numpy(allowed), -torch.inf).argmax()
     assert tokens != free
+
+
+DEMANDING = [
+    {"sampling": Sampling(seed=1, top_k=20, top_p=0.9, presence_penalty=0.5)},
+    {"sampling": replace(GREEDY, logit_bias={7: 2.0}), "logprobs": LogprobsRequest(top=3)},
+    {"logprobs": LogprobsRequest(top=2, token_ids=(1, 2))},
+]
+
+
+def test_no_request_takes_the_sampler_out_of_its_graphs(engine, monkeypatch):
+    runner, called = engine.runner, []
+    run, logits = runner.graphs.run, runner.model.logits
+    monkeypatch.setattr(runner.graphs, "run", lambda *call: called.append(call) or run(*call))
+    monkeypatch.setattr(runner.model, "logits", lambda x: called.append("eager") or logits(x))
+    for fields in DEMANDING:
+        engine.run({"prompt": PROMPT[:5], "max_tokens": 1} | fields)
+    sampled = [call for call in called if call != "eager" and call[0] != runner.run_model]
+    assert len({call[2] for call in sampled}) == len(DEMANDING)
+    assert ("eager" in called) == (runner.device.type == "cpu")
+
+
+def test_a_step_whose_records_overflow_gives_the_same_replies(engine):
+    requests = [{"prompt": PROMPT[:5], "max_tokens": 4} | fields for fields in DEMANDING]
+    expected = engine.run(*requests)
+    # Its record and its results are larger than the room for all samples together.
+    named = LogprobsRequest(token_ids=(3,) * 80_000)
+    large = {"prompt": PROMPT[:4], "max_tokens": 2, "logprobs": named}
+    engine.restart()
+    *found, last = engine.run(*requests, large)
+    assert [each.tokens for each in found] == [each.tokens for each in expected]
+    for ours, theirs in zip(found[2].logprobs, expected[2].logprobs, strict=True):
+        assert ours.top_ids == theirs.top_ids
+        assert ours.requested == pytest.approx(theirs.requested, abs=1e-4)
+    assert len(last.logprobs[1].requested) == 80_000 and len(set(last.logprobs[1].requested)) == 1

@@ -2,37 +2,43 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from framework.protocol import LogprobsRequest, TokenLogprobs
 from framework.runner.tables import to_device
+from partita_kernels.logprobs.reference import Sampled, pack
+from partita_kernels.ops import Ops
+
+
+def result_size(request: LogprobsRequest) -> int:
+    return 1 + 2 * request.top + len(request.token_ids)
 
 
 class Scores:
-    """For each row of `logits`: its token's logprob, the likeliest and the asked-for tokens."""
+    """The results of these requests, one after another, on their way to the host."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, requests: Sequence[LogprobsRequest]) -> None:
-        self._requests = requests
-        if ragged := -logits.shape[1] % 8:  # a row's sum would depend on its address
-            logits = torch.nn.functional.pad(logits, (0, ragged), value=-torch.inf)
-        logprobs = logits.log_softmax(-1)
-        width = max(len(request.token_ids) for request in requests)
-        asked = [
-            request.token_ids + (0,) * (width - len(request.token_ids)) for request in requests
-        ]
-        ids = torch.cat(
-            (tokens[:, None].clamp_min(0), to_device(asked, logits.device, tokens.dtype)), 1
-        )
-        top = logprobs.topk(max(request.top for request in requests))
-        results = (logprobs.gather(1, ids.long()), top.indices, top.values)
-        self._results = [result.to("cpu", non_blocking=True) for result in results]
+    def __init__(self, results: Tensor, requests: Sequence[LogprobsRequest]) -> None:
+        self._results, self._requests = results.to("cpu", non_blocking=True, copy=True), requests
 
     def read(self) -> list[TokenLogprobs]:
-        rows = zip(self._requests, *(result.tolist() for result in self._results), strict=True)
-        return [
-            TokenLogprobs(
-                own, ids[: request.top], top[: request.top], asked[: len(request.token_ids)]
+        values, entries, end = self._results.tolist(), [], 0
+        for request in self._requests:
+            start, end, top = end + 1, end + result_size(request), request.top
+            ids, scores = values[start : start + top], values[start + top : end]
+            entries.append(
+                TokenLogprobs(values[start - 1], [*map(int, ids)], scores[:top], scores[top:])
             )
-            for request, (own, *asked), ids, top in rows
-        ]
+        return entries
+
+
+def score_prompt(ops: Ops, logits: Tensor, tokens: list[int], request: LogprobsRequest) -> Scores:
+    """Row i of `logits` scores `tokens[i]`."""
+    rows, size = len(tokens), result_size(request)
+    record = np.append(0, pack(request.top, request.token_ids, processed=False, temperature=1))
+    arrays = (tokens, record, [1] * rows, np.arange(rows) * size)
+    ids, *asked = (to_device(array, logits.device, torch.int32) for array in arrays)
+    results = logits.new_empty(rows * size)
+    ops.logprobs.score(Sampled(logits, logits, None, ids), *asked, results)
+    return Scores(results, [request] * rows)

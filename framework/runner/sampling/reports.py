@@ -10,9 +10,8 @@ from torch import Tensor
 from framework.layers.decoder import Decoder
 from framework.protocol import Submit
 from framework.runner.buffers import Buffers
-from framework.runner.sampling.logprobs import Scores
+from framework.runner.sampling.logprobs import Scores, score_prompt
 from framework.runner.sampling.pooling import ChunkPooler
-from framework.runner.tables import to_device
 from framework.scheduler.step import Extras, StepResult
 
 PROMPT_ROWS_AT_ONCE = 256  # bounds the logits of a long prompt
@@ -99,8 +98,7 @@ class Reporter:
         for first in range(max(start + 1, asked.prompt_from), end, PROMPT_ROWS_AT_ONCE):
             targets = request.prompt[first : min(first + PROMPT_ROWS_AT_ONCE, end)]
             logits = self._model.logits(hidden[first - 1 - start :][: len(targets)])
-            tokens = to_device(targets, hidden.device, torch.int64)
-            scores.append(Scores(logits, tokens, [asked] * len(targets)))
+            scores.append(score_prompt(self._model.context.ops, logits, targets, asked))
         return scores
 
     def chosen_experts(self, tokens: range) -> Tensor | None:

@@ -2,21 +2,33 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from framework.layers.decoder import Decoder
 from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.graphs import Call
-from framework.runner.sampling.adjustments import adjust
 from framework.runner.sampling.logprobs import Scores
+from framework.runner.sampling.records import Records
 from framework.runner.sampling.reports import Pending, Reporter
-from framework.runner.tables import to_device
+from partita_kernels.adjustments.reference import History
+from partita_kernels.logprobs.reference import Sampled
 from partita_kernels.sampling.interface import SamplerBackend
 from partita_kernels.sampling.reference import Draws
+
+
+class Stages(NamedTuple):
+    """What any of a step's samples needs. Each combination has its graphs, and so pays for
+    nothing else."""
+
+    adjusts: bool
+    scores: bool
+    filters: bool
+
+
+EVERY_KIND = [Stages(*each) for each in itertools.product((True, False), repeat=3)]
 
 
 class Sampler:
@@ -25,6 +37,8 @@ class Sampler:
     ) -> None:
         self._model, self._buffers, self.backend, self._reporter = model, buffers, backend, reporter
         self._tables, self._inputs = buffers.tables, buffers.inputs.samples
+        self._ops, most = model.context.ops, buffers.buckets.samples[-1]
+        self._records = Records(self._tables, most, model.architecture.vocabulary)
 
     def sample(self, flat: FlatStep, masks: dict[int, bytes], pending: Pending) -> None:
         tables, sequences = self._tables, flat.sequences
@@ -35,70 +49,60 @@ class Sampler:
             request, tokens = tables.requests[row], range(first, first + count)
             self._reporter.report(pending, int(flat.order[at]), request, row, start, tokens)
 
-    def sample_plain(self, count: int, filtered: bool) -> None:
-        """Reads nothing from the host, so a graph can hold it."""
-        self._choose(self._logits(count), filtered)
+    def precompile(self) -> None:
+        for stages in EVERY_KIND:
+            self._run(1, stages)
 
     def calls(self) -> Iterator[Call]:
+        plain = [stages for stages in EVERY_KIND if not (stages.adjusts or stages.scores)]
+        kinds = plain if self._ops.reads_on_host else EVERY_KIND
         counts = reversed(self._buffers.buckets.samples)
-        return ((self.sample_plain, *each) for each in itertools.product(counts, (True, False)))
+        return ((self._run, *each) for each in itertools.product(counts, kinds))
 
     def _sample_tokens(self, flat: FlatStep, masks: dict[int, bytes], pending: Pending) -> None:
-        buffers, tables, sequences = self._buffers, self._tables, flat.sequences
-        rows, indices = sequences.rows[flat.sampled], flat.order[flat.sampled].tolist()
+        buffers, tables, records = self._buffers, self._tables, self._records
+        rows, indices = flat.sequences.rows[flat.sampled], flat.order[flat.sampled].tolist()
         count = buffers.buckets.pad_samples(len(rows))
-        if masks or (tables.adjusts[rows] | tables.reports[rows]).any():
-            lengths = (sequences.starts + sequences.counts)[flat.sampled]
-            by_place = {at: masks[index] for at, index in enumerate(indices) if index in masks}
-            places, scores = self._sample_adjusted(count, rows, lengths, by_place)
-            if scores:
-                pending.add_scores([indices[place] for place in places], scores)
+        adjusts, scores, filters = tables.stages[rows].any(0).tolist()
+        stages = Stages(adjusts or bool(masks), scores, filters)
+        if stages.adjusts or scores:
+            by_place = {
+                place: np.frombuffer(masks[index], np.int32)
+                for place, index in enumerate(indices)
+                if index in masks
+            }
+            records.send(rows, by_place)
+        if records.in_place:
+            buffers.graphs.run(self._run, count, stages)
         else:
-            buffers.graphs.run(self.sample_plain, count, bool(tables.filters[rows].any()))
+            self._run(count, stages)
         pending.add_tokens(indices, buffers.outbox.latest(len(rows)))
+        if scores:
+            results = Scores(records.results[: records.result_words], [*records.scored.values()])
+            pending.add_scores([indices[place] for place in records.scored], results)
+        records.forget()
 
-    def _sample_adjusted(
-        self, count: int, rows: np.ndarray, lengths: np.ndarray, masks: dict[int, bytes]
-    ) -> tuple[list[int], Scores | None]:
-        """Returns the places and logprobs of the rows that want them."""
-        tables, logits = self._tables, self._logits(count)
-        asked = {
-            place: request
-            for place, row in enumerate(rows.tolist())
-            if (request := tables.requests[row].logprobs)
-        }
-        places = to_device(list(asked), logits.device, torch.int64)
-        scored = logits[places]
-        adjust(logits, rows.tolist(), lengths.tolist(), tables, masks)
-        tokens, cutoffs = self._choose(logits, bool(tables.filters[rows].any()))
-        if not asked:
-            return [], None
-
-        modes = [request.mode for request in asked.values()]
-        if "processed" in modes:
-            chosen = [at for at, mode in enumerate(modes) if mode == "processed"]
-            processed = to_device(chosen, logits.device, torch.int64)
-            kept = logits[places[processed]]
-            if cutoffs is not None:
-                kept.masked_fill_(kept < cutoffs[places[processed], None], -torch.inf)
-            scored[processed] = kept
-        if set(modes) != {"raw"}:
-            temperatures = tables.settings[rows[list(asked)], 0]
-            temperatures[(temperatures == 0) | (np.array(modes) == "raw")] = 1
-            scored -= scored.amax(-1, keepdim=True)
-            scored /= to_device(temperatures, logits.device, torch.float32)[:, None]
-        return list(asked), Scores(scored, tokens[places], list(asked.values()))
-
-    def _logits(self, count: int) -> Tensor:
-        return self._model.logits(
-            self._buffers.hidden.index_select(0, self._inputs.sources[:count])
-        )
-
-    def _choose(self, logits: Tensor, filtered: bool) -> tuple[Tensor, Tensor | None]:
-        inputs, count = self._inputs, len(logits)
+    def _run(self, count: int, stages: Stages) -> None:
+        """Reads nothing from the host, so a graph can hold it."""
+        inputs, records, tables = self._inputs, self._records, self._tables
+        targets, starts = inputs.targets[:count], records.starts(count)
+        hidden = self._buffers.hidden.index_select(0, inputs.sources[:count])
+        raw = logits = self._model.logits(hidden)
+        if stages.adjusts:
+            logits = raw.clone() if stages.scores else raw
+            # The device's table already holds the token that is still in flight, and the drafts.
+            history = History(tables.tokens.view(-1), targets, tables.row_tokens)
+            self._ops.adjustments.adjust(logits, history, records.words, starts.adjustments)
+            self._ops.adjustments.mask(logits, records.words, starts.masks)
         draws = Draws(inputs.settings[:count], inputs.counters[:count])
-        cutoffs = self.backend.find_cutoffs(logits, draws) if filtered else None
-        tokens = self.backend.draw(logits, draws, cutoffs)
-        self._tables.tokens.view(-1).scatter_(0, inputs.targets[:count], tokens)
+        if stages.filters:
+            tokens, cutoffs = self.backend.filter_and_draw(logits, draws)
+        else:
+            tokens, cutoffs = self.backend.draw(logits, draws, None), None
+        tables.tokens.view(-1).scatter_(0, targets, tokens)
         self._buffers.outbox.send(tokens, inputs.slot)
-        return tokens, cutoffs
+        if stages.scores:
+            sampled, places = Sampled(raw, logits, cutoffs, tokens), starts.results
+            self._ops.logprobs.score(
+                sampled, records.words, starts.logprobs, places, records.results
+            )

@@ -13,7 +13,10 @@ from partita_kernels.attention.interface import LEAST_SHARED, StepShape
 DECODES = 10  # beside a step's prefills
 OWN_STATES = 3  # so many sequences at each end of a step have one; the others share one
 SAMPLED = StepShape(3, False)
-SAMPLINGS = (Sampling(temperature=2.0, top_k=40, top_p=0.9), Sampling(temperature=2.0))
+SAMPLINGS = (
+    Sampling(temperature=2.0, top_k=40, top_p=0.9, repetition_penalty=2.0, logit_bias={0: -9.0}),
+    Sampling(temperature=2.0),
+)
 
 
 class _Sequence(NamedTuple):

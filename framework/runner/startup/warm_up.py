@@ -21,8 +21,7 @@ def precompile(runner: Runner) -> None:
     for shape in runner.buffers.buckets.shapes():
         runner.run_model(shape, blocks)
     if runner.model.architecture.has_head:
-        for filtered in (False, True):
-            runner.sampler.sample_plain(1, filtered)
+        runner.sampler.precompile()
     for hook in runner.hooks:
         hook.precompile()
         for function, *arguments in hook.calls():

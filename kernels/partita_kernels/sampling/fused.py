@@ -13,6 +13,7 @@ FAILED = tl.constexpr(reference.FAILED)
 BLOCK_LEVEL = tl.constexpr(reference.BLOCK_LEVEL)
 TOKEN_LEVEL = tl.constexpr(reference.TOKEN_LEVEL)
 INF = tl.constexpr(float("inf"))
+SPAN = tl.constexpr(4)  # blocks that one program summarises
 CHUNK = tl.constexpr(8192)  # logits that a cutoff search reads at once
 CANDIDATES = tl.constexpr(2048)  # what a search narrows a row to, before it goes on in registers
 
@@ -36,7 +37,7 @@ def _gumbel(counters: tl.tensor, LEVEL: tl.constexpr, indices: tl.tensor) -> tl.
 
 
 @triton.jit
-def _load_kept(
+def load_kept(
     row: tl.tensor, tokens: tl.tensor, vocabulary: tl.tensor, cutoff: tl.tensor
 ) -> tl.tensor:
     """Logits with those under the cutoff at -inf, and NaN at +inf, where a maximum finds it."""
@@ -44,32 +45,52 @@ def _load_kept(
     return tl.where(values < cutoff, -INF, tl.where(values == values, values, INF))
 
 
-# Each block's largest kept logit, and its sum of exp((logit - largest) / temperature).
-# Grid: (rows, cdiv(blocks, SPAN)). `peaks` and `masses` are [rows, blocks].
+@triton.jit
+def summarize_blocks(
+    row: tl.tensor,
+    vocabulary: tl.tensor,
+    cutoff: tl.tensor,
+    sharpness: tl.tensor,
+    bounds: tl.tensor,
+    maxima: tl.tensor,
+    sums: tl.tensor,
+) -> None:
+    """Each block's largest kept logit, and its sum of exp((logit - largest) * sharpness).
+
+    Grid: (rows, cdiv(blocks, SPAN)). The last three are [rows, blocks]. A block is not read if
+    `bounds` is given, and shows that all of it is below the cutoff.
+    """
+    count, blocks = tl.cdiv(vocabulary, BLOCK), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    places = tl.program_id(0).to(tl.int64) * count + blocks
+    tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if bounds is None:
+        values = load_kept(row, tokens, vocabulary, cutoff)
+    else:
+        skipped = tl.load(bounds + places, blocks < count, -INF) < cutoff
+        values = load_kept(row, tokens, tl.where(skipped, 0, vocabulary)[:, None], cutoff)
+    row_max = tl.max(values, axis=1)
+    row_sum = tl.sum(tl.exp((values - row_max[:, None]) * sharpness), axis=1)
+    tl.store(maxima + places, row_max, blocks < count)
+    tl.store(sums + places, tl.where(row_max > -INF, row_sum, 0.0), blocks < count)
+
+
 @triton.jit
 def _summarize(
     logits: tl.tensor,
     settings: tl.tensor,
     cutoffs: tl.tensor,
+    bounds: tl.tensor,
     maxima: tl.tensor,
     sums: tl.tensor,
     stride: tl.tensor,
     vocabulary: tl.tensor,
-    SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
-    blocks = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     cutoff = -INF if cutoffs is None else tl.load(cutoffs + row)
-    tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = _load_kept(logits + row * stride, tokens, vocabulary, cutoff)
-    row_max = tl.max(values, axis=1)
     sharpness = 1.0 / tl.load(settings + row * 4)
-    row_sum = tl.sum(tl.exp((values - row_max[:, None]) * sharpness), axis=1)
-    count = tl.cdiv(vocabulary, BLOCK)
-    tl.store(maxima + row * count + blocks, row_max, blocks < count)
-    tl.store(sums + row * count + blocks, tl.where(row_max > -INF, row_sum, 0.0), blocks < count)
+    summarize_blocks(logits + row * stride, vocabulary, cutoff, sharpness, bounds, maxima, sums)
 
 
 # Draw a block from the summaries, then a token from that block. Grid: (rows,).
@@ -99,7 +120,7 @@ def _draw(
         merits = (merits - row_max) / temperature + tl.log(row_sum) + noise
     first = tl.argmax(merits, axis=0) * BLOCK
     cutoff = -INF if cutoffs is None else tl.load(cutoffs + row)
-    values = _load_kept(logits + row * stride, first + tl.arange(0, BLOCK), vocabulary, cutoff)
+    values = load_kept(logits + row * stride, first + tl.arange(0, BLOCK), vocabulary, cutoff)
     if temperature > 0:
         token_noise = _gumbel(counters + row * 3, TOKEN_LEVEL, tl.arange(0, BLOCK))
         values = (values - row_max) / temperature + token_noise
@@ -124,7 +145,7 @@ def _weigh(
     counts, weights = tl.zeros((CHUNK,), tl.int32), tl.zeros((CHUNK,), tl.float32)
     least = tl.full((CHUNK,), INF, tl.float32)
     for first in tl.range(0, vocabulary, CHUNK, num_stages=3):
-        values = _load_kept(row, first + tl.arange(0, CHUNK), vocabulary, pivot)
+        values = load_kept(row, first + tl.arange(0, CHUNK), vocabulary, pivot)
         counts += (values > -INF).to(tl.int32)
         weights += _weights(values, row_max, sharpness)
         least = tl.minimum(least, tl.where(values > -INF, values, INF))
@@ -161,7 +182,7 @@ def _search(
     if count - count_above <= CANDIDATES:
         taken = 0
         for first in range(0, vocabulary, CHUNK):
-            values = _load_kept(row, first + tl.arange(0, CHUNK), vocabulary, low)
+            values = load_kept(row, first + tl.arange(0, CHUNK), vocabulary, low)
             inside = ((values > -INF) & (values < high)).to(tl.int32)
             tl.store(scratch + taken + tl.cumsum(inside, 0) - 1, values, inside > 0)
             taken += tl.sum(inside)
@@ -190,7 +211,7 @@ def _shortlist(
     numbers, taken = tl.cumsum(wanted.to(tl.int32), 0), 0
     for number in range(tl.max(numbers)):
         first = tl.sum((numbers <= number).to(tl.int32)) * BLOCK
-        values = _load_kept(row, first + tl.arange(0, BLOCK), vocabulary, floor)
+        values = load_kept(row, first + tl.arange(0, BLOCK), vocabulary, floor)
         places = taken + tl.cumsum((values > -INF).to(tl.int32), 0)
         tl.store(out + places - 1, values, (values > -INF) & (places <= CHUNK))
         taken = tl.max(places)
@@ -241,31 +262,36 @@ def _find_cutoffs(
     tl.store(cutoffs + index, cutoff)
 
 
-def _summaries(logits: Tensor, draws: Draws, cutoffs: Tensor | None) -> tuple[Tensor, Tensor, int]:
+def _summaries(
+    logits: Tensor, draws: Draws, cutoffs: Tensor | None = None, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     assert logits.dtype == torch.float32 and logits.stride(1) == 1
     assert draws.settings.is_contiguous() and draws.counters.is_contiguous()
     rows, vocabulary = logits.shape
-    blocks, span = triton.cdiv(vocabulary, reference.BLOCK), 4
+    blocks = triton.cdiv(vocabulary, reference.BLOCK)
     maxima, sums = logits.new_empty(rows, blocks), logits.new_empty(rows, blocks)
-    tensors = (logits, draws.settings, cutoffs, maxima, sums)
-    grid = (rows, triton.cdiv(blocks, span))
-    launch(_summarize, grid, *tensors, logits.stride(0), vocabulary, span)
-    return maxima, sums, triton.next_power_of_2(blocks)
+    tensors = (logits, draws.settings, cutoffs, bounds, maxima, sums)
+    grid = (rows, triton.cdiv(blocks, SPAN.value))
+    launch(_summarize, grid, *tensors, logits.stride(0), vocabulary)
+    return maxima, sums
 
 
-def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
+def find_cutoffs(logits: Tensor, draws: Draws, *, block_maxima: Tensor | None = None) -> Tensor:
     rows, vocabulary = logits.shape
-    maxima, _, blocks = _summaries(logits, draws, None)
+    maxima = _summaries(logits, draws)[0] if block_maxima is None else block_maxima
     scratch, cutoffs = logits.new_empty(rows, (CANDIDATES + CHUNK).value), logits.new_empty(rows)
     tensors = (logits, draws.settings, maxima, scratch, cutoffs)
+    blocks = triton.next_power_of_2(maxima.shape[1])
     launch(_find_cutoffs, (rows,), *tensors, logits.stride(0), vocabulary, blocks, num_warps=16)
     return cutoffs
 
 
-def draw(logits: Tensor, draws: Draws, cutoffs: Tensor | None) -> Tensor:
+def draw(
+    logits: Tensor, draws: Draws, cutoffs: Tensor | None, *, block_maxima: Tensor | None = None
+) -> Tensor:
     rows, vocabulary = logits.shape
-    maxima, sums, blocks = _summaries(logits, draws, cutoffs)
-    out = logits.new_empty(rows, dtype=torch.int32)
+    maxima, sums = _summaries(logits, draws, cutoffs, block_maxima)
+    out, blocks = logits.new_empty(rows, dtype=torch.int32), triton.next_power_of_2(maxima.shape[1])
     tensors = (logits, *draws, cutoffs, maxima, sums, out)
     launch(_draw, (rows,), *tensors, logits.stride(0), vocabulary, blocks, num_warps=8)
     return out
@@ -273,3 +299,9 @@ def draw(logits: Tensor, draws: Draws, cutoffs: Tensor | None) -> Tensor:
 
 class Backend(SamplerBackend):
     find_cutoffs, draw = staticmethod(find_cutoffs), staticmethod(draw)
+
+    def filter_and_draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """After one pass over the logits, both read only the blocks that hold a kept token."""
+        maxima, _ = _summaries(logits, draws)
+        cutoffs = self.find_cutoffs(logits, draws, block_maxima=maxima)
+        return self.draw(logits, draws, cutoffs, block_maxima=maxima), cutoffs

@@ -1,0 +1,1 @@
+"""What requests change in their logits before sampling: penalties, biases, bans and masks."""

@@ -1,0 +1,1 @@
+"""The log-probabilities that requests ask for."""
