@@ -1,5 +1,6 @@
 """Grammars: compiled by llguidance off the step loop, then followed token by token."""
 
+import copy
 import functools
 import threading
 import time
@@ -71,10 +72,38 @@ class Matcher:
         self.mask = vocabulary.empty_mask
         self.complete = False
         self.error: str | None = None
+        self.seconds = 0.0
+        self._next: tuple[int, Matcher] | None = None  # a token, and the place after it
         self._look_ahead()
 
     def advance(self, token: int) -> None:
-        account = self._account
+        if self._next and self._next[0] == token:
+            vars(self).update(vars(self._next[1]))
+        else:
+            self._take(token, shared=False)
+
+    def masks_along(self, tokens: list[int]) -> list[bytes]:
+        place, masks = self, [self.mask]
+        for token in tokens:
+            if not place._goes_on_with(token):
+                break
+            if not (place._next and place._next[0] == token):
+                # A copy takes microseconds, and llguidance cannot roll every grammar back.
+                following = copy.copy(place)
+                following._take(token, shared=True)
+                place._next = token, following
+            place = place._next[1]
+            masks.append(place.mask)
+        return masks
+
+    def _goes_on_with(self, token: int) -> bool:
+        if self.complete or self.error or token < 0 or token in self._stop_tokens:
+            return False
+        return bool(self.mask[token >> 3] >> (token & 7) & 1)
+
+    def _take(self, token: int, shared: bool) -> None:
+        """If `shared`, another place still needs llguidance's matcher as it is."""
+        account, self._next = self._account, None
         if account and account.overdrawn:
             self.error = (
                 f"grammar: it holds up each step, beyond {account.limit_seconds:g} s "
@@ -82,12 +111,14 @@ class Matcher:
             )
             return
         began = time.thread_time()  # not the wall clock: a busy machine is not the grammar's fault
+        if shared:
+            self._matcher = self._matcher.deep_copy()
         self._matcher.consume_token(token)
         self._look_ahead()
+        spent = time.thread_time() - began
+        self.seconds += (spent - self.seconds) / 4  # llguidance repeats some masks at no cost
         if account:
-            account.costs.charge(
-                account, time.thread_time() - began - self._vocabulary.usual_seconds
-            )
+            account.costs.charge(account, spent - self._vocabulary.usual_seconds)
 
     def _look_ahead(self) -> None:
         # Only the next mask tells for certain that nothing can follow, so it is made at once.

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from framework.control import ApplyWeights, FlushCache, Pause, Resume, Retract, Sleep
 from framework.engine.grammar import GrammarCompiler
+from framework.engine.mask_threads import MaskThreads
 from framework.engine.pacing import Pacer
 from framework.protocol import Abort, Command, Control, Event, Output, Progress, Reply, Submit
 from framework.scheduler.scheduler import ScheduledBatch, Scheduler
@@ -43,6 +44,7 @@ class Engine:
         self._heartbeat_seconds = heartbeat_seconds
         self._in_flight: deque[tuple[ScheduledBatch, PendingResult]] = deque()
         self._pacer = Pacer()
+        self._mask_threads = MaskThreads()
         self._paused = False
         self._unscheduled_ends: list[Output] = []  # of requests that the scheduler never saw
         self._heartbeat_due = 0.0
@@ -77,20 +79,34 @@ class Engine:
         for admission in batch.step.admissions:
             self._started.append((admission.request.id, time.monotonic()))
         self._executor.forward(batch.step)
-        if batch.constraints and self._scheduler.stages == 1:
-            # A mask depends on the token before it. It is made while the forward pass runs.
-            # In a pipeline, that token had come back before the step was scheduled.
-            self._retire(keep=0)
+        if not batch.constraints:
+            self._in_flight.append((batch, self._executor.sample({})))
+            return
+        # A mask depends on the token before it, and is made while the forward pass runs. A reply's
+        # first needs none, and in a pipeline that token came back before the step was scheduled.
+        waits = self._scheduler.stages == 1 and any(
+            ahead.constraints for ahead, _ in self._in_flight
+        )
+        while waits and self._in_flight:
+            self._take_result()
         masks = {index: constraint.mask for index, constraint in batch.constraints.items()}
         self._in_flight.append((batch, self._executor.sample(masks)))
+        if waits:  # only now, since the device may be waiting for the sampler
+            self._report()
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:
-            batch, pending = self._in_flight.popleft()
-            if batch.constraints and self._grammars:
-                self._grammars.costs.next_step()
-            self._scheduler.retire(batch, self._pacer.wait_for(pending))
+            self._take_result()
             self._report()
+
+    def _take_result(self) -> None:
+        batch, pending = self._in_flight.popleft()
+        result = self._pacer.wait_for(pending)
+        if batch.constraints and self._grammars:
+            self._grammars.costs.next_step()
+            taken = [(each, result.tokens[index]) for index, each in batch.constraints.items()]
+            self._mask_threads.prepare(taken)
+        self._scheduler.retire(batch, result)
 
     def _report(self) -> None:
         outputs = self._scheduler.take_outputs()

@@ -1,5 +1,6 @@
-"""Masks are made on the step loop, so the calls whose grammars hold it up must end."""
+"""The step loop waits for its masks, so the calls whose grammars hold it up must end."""
 
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -25,6 +26,7 @@ class MaskCosts:
     def __init__(self) -> None:
         self._accounts: WeakValueDictionary[int, Account] = WeakValueDictionary()
         self._spent: defaultdict[Account, float] = defaultdict(float)  # in this step
+        self._lock = threading.Lock()
 
     def account(self, budget: MaskBudget) -> Account:
         return self._accounts.setdefault(budget.call, Account(self, budget.seconds))
@@ -36,8 +38,9 @@ class MaskCosts:
         """The limit is on all calls together, or many slow ones could add up to any delay."""
         if seconds <= 0:
             return
-        self._spent[account] += seconds
-        if sum(self._spent.values()) > account.limit_seconds:
-            dearest = max(self._spent, key=self._spent.__getitem__)
-            dearest.overdrawn = True
-            del self._spent[dearest]
+        with self._lock:
+            self._spent[account] += seconds
+            if sum(self._spent.values()) > account.limit_seconds:
+                dearest = max(self._spent, key=self._spent.__getitem__)
+                dearest.overdrawn = True
+                del self._spent[dearest]

@@ -18,8 +18,13 @@ class Constraint(Protocol):
     mask: bytes  # the tokens that may come next
     complete: bool  # satisfied, and nothing more can follow
     error: str | None
+    seconds: float  # that a token has taken lately
 
     def advance(self, token: int) -> None: ...
+
+    def masks_along(self, tokens: list[int]) -> list[bytes]:
+        """Without advancing: `mask`, then the one after each of `tokens`, for as long as the
+        reply could go on that way."""
 
 
 @lru_cache(maxsize=64)

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ from framework.control import (
     Pause,
     Resume,
 )
+from framework.engine import mask_threads
 from framework.engine.grammar import COMPILE_THREADS, GrammarCompiler, Matcher, Vocabulary, _compile
 from framework.protocol import Abort, Grammar
 from tests.scheduler.paged_model import Rig
@@ -150,6 +152,53 @@ def test_masks_are_made_between_the_forward_pass_and_the_sampler(compiler):
     rig.submit([1], 2, grammar=regex("[0-9]+"))
     serve(rig, compiler)
     assert rig.model.calls == ["forward", "sample", "forward", "wait", "sample", "wait"]
+
+
+def test_a_replys_first_mask_waits_for_no_step(compiler):
+    rig = Rig(grammars=compiler)
+    rig.submit([1], 50)
+    rig.submit([1], 1, grammar=regex("[0-9]+"))
+    rig.turn()
+    while compiler.busy:
+        time.sleep(0.002)
+        rig.model.calls.clear()
+        rig.engine._receive()
+    rig.turn()
+    assert rig.model.calls[-3:] == ["forward", "sample", "wait"]
+    rig.run()
+
+
+def test_masks_made_by_several_threads_give_the_same_replies(compiler, monkeypatch):
+    def replies():
+        rig = Rig(grammars=compiler)
+        for first in range(5):
+            rig.submit([first], 12, grammar=regex("( [a-m]{1,4})+"), stop_token_ids=(EOS,))
+        return serve(rig, compiler)
+
+    monkeypatch.setattr(mask_threads, "LEAST_TOTAL_SECONDS", 1e9)
+    expected, follow_all, threads = replies(), mask_threads._follow, set()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    monkeypatch.setattr(mask_threads, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(mask_threads, "LEAST_TOTAL_SECONDS", 0)
+    monkeypatch.setattr(
+        mask_threads,
+        "_follow",
+        lambda paths: threads.add(threading.get_ident()) or follow_all(paths),
+    )
+    assert replies() == expected and len(threads) > 1
+
+
+def test_looking_ahead_leaves_a_grammar_where_it_is(vocabulary, tokenizer):
+    one, two, letter = map(tokenizer.token_to_id, "12a")
+    matcher, plain = (follow(regex("1[a-z]2|123?4"), vocabulary, (EOS,)) for _ in range(2))
+    assert len(matcher.masks_along([one, one, two])) == 2  # the second 1 is ruled out
+    masks = matcher.masks_along([one, letter, two, two])
+    assert len(masks) == 4 and not matcher.complete
+    for token, mask in zip((one, two), masks, strict=False):  # then it leaves that path
+        assert matcher.mask == plain.mask == mask
+        matcher.advance(token)
+        plain.advance(token)
+    assert matcher.mask == plain.mask != masks[2] and not (matcher.error or matcher.complete)
 
 
 def test_grammars_survive_preemption_and_chunking(compiler, tokenizer):
