@@ -38,6 +38,7 @@ class _Ordering:
         self._last_stage = world.orders[max(world.orders)]
         self._results = world.results and _Results(world.results)
         self.hash_embeddings, self.control = executor.hash_embeddings, executor.control
+        self.drafts = executor.drafts
 
     def order(self, order: Order) -> None:
         message = _encode(order)

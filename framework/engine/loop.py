@@ -89,10 +89,22 @@ class Engine:
         )
         while waits and self._in_flight:
             self._take_result()
-        masks = {index: constraint.mask for index, constraint in batch.constraints.items()}
-        self._in_flight.append((batch, self._executor.sample(masks)))
+        self._in_flight.append((batch, self._executor.sample(self._masks(batch))))
         if waits:  # only now, since the device may be waiting for the sampler
             self._report()
+
+    def _masks(self, batch: ScheduledBatch) -> dict[int, bytes]:
+        masks = {index: constraint.mask for index, constraint in batch.constraints.items()}
+        step = batch.step
+        if drafting := [
+            index for index in masks if index < step.decodes and step.counts[index] > 1
+        ]:
+            drafts = self._executor.drafts()
+            paths = [(batch.constraints[index], drafts[index]) for index in drafting]
+            self._mask_threads.prepare(paths)
+            for index, (constraint, tokens) in zip(drafting, paths, strict=True):
+                masks[index] = b"".join(constraint.masks_along(tokens))
+        return masks
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:

@@ -60,6 +60,9 @@ class EncoderRunner:
                 pending.add_extra(index, "pooled", rows[index].tolist)
         return pending.seal(self.device)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return {}
+
     def hash_embeddings(self, embeddings: bytes) -> list[int]:
         raise AssertionError("the gate gives an encoder no embeddings")
 

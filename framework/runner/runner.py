@@ -56,6 +56,9 @@ class Runner:
             hook.after_sample(flat, pending)
         return pending.seal(self.device)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return {index: own for hook in self.hooks for index, own in hook.drafts().items()}
+
     def run_model(self, shape: StepShape, only: Sequence[int] | None = None) -> None:
         """The forward pass over whatever the input buffer holds."""
         buffers = self.buffers

@@ -82,6 +82,7 @@ class Tables:
         self.stages = np.zeros((rows + 1, 3), bool)  # the sampler's
         self.adjusts, self.scores, self.filters = self.stages.T
         self.reports = np.zeros(rows + 1, bool)
+        self.constrained = np.zeros(rows + 1, bool)
         self.supplies = np.zeros(rows + 1, bool)
         self.images_end = np.zeros(rows + 1, np.int64)  # the position after a row's last image
         self.image_rows: set[int] = set()  # those of them above 0, so that text pays nothing
@@ -128,6 +129,7 @@ class Tables:
         self.scores[row] = request.logprobs is not None
         scores_prompt = request.logprobs and request.logprobs.prompt_from is not None
         self.reports[row] = bool(scores_prompt or request.pooling or request.return_experts)
+        self.constrained[row] = request.grammar is not None
         self.supplies[row] = request.embeddings is not None
         tokens = np.array(request.prompt + admission.generated, np.int64)
         if request.embeddings is not None:

@@ -87,11 +87,8 @@ class Sequence:
 
     @property
     def may_draft(self) -> bool:
-        """Not while the host must know each position: for a mask, for experts or `min_tokens`."""
-        request = self.request
-        if self.constraint or request.return_experts:
-            return False
-        return len(self.tokens) - len(request.prompt) >= request.min_tokens
+        """Experts are reported by position, which the host must then know."""
+        return not self.request.return_experts
 
     def update_keys(self) -> None:
         """Give the page table a cache key for each known token."""

@@ -83,7 +83,14 @@ class Executor(Protocol):
         """Launch head and sampler for the last `forward`.
 
         `masks` holds the allowed tokens by index in the step: ceil(vocabulary / 32) little-endian
-        32-bit words, one bit a token.
+        32-bit words, one bit a token. A sequence with drafts has a further mask for each, up to
+        the first that cannot stand.
+        """
+
+    def drafts(self) -> dict[int, list[int]]:
+        """The last `forward`'s draft tokens by index in the step, if any are under a grammar.
+
+        This waits for the drafter, but not for the model.
         """
 
     def hash_embeddings(self, embeddings: bytes) -> list[int]:

@@ -10,12 +10,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
+from framework.engine.grammar import GrammarCompiler
 from framework.errors import ConfigError, PartitaError
-from framework.protocol import LogprobsRequest, Sampling
+from framework.protocol import Grammar, LogprobsRequest, Sampling
 from framework.runner.speculation.drafters import LayerDrafter
 from partita import LLM
 from tests.features.drafts import Eagle, Eagle3, Mtp, NemotronMtp, QwenMtp, SparseMtp
+from tests.support.checkpoints import VOCABULARY
 from tests.support.engine import (
     LocalEngine,
     assert_same_as,
@@ -133,7 +136,38 @@ def test_ngram_gives_the_plain_reply_whatever_a_request_asks(checkpoints, where)
     for ours, theirs in zip(found, expected, strict=True):
         scores = [[entry.logprob for entry in each.logprobs] for each in (ours, theirs)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
-    assert all(longest_run([each]) > 1 for each in found[:3])
+    assert all(longest_run([each]) > 1 for each in found[:4])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
+def test_drafts_under_a_grammar_give_the_plain_reply(checkpoints, where, family):
+    path = checkpoints(family)
+    grammars = GrammarCompiler(lambda: (path / "tokenizer.json", VOCABULARY))
+    quoted = Tokenizer.from_file(str(path / "tokenizer.json")).encode("abcd=12;" * 3).ids
+    asked = LogprobsRequest(top=2, mode="processed")
+    schema = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 6, "maxItems": 6}
+    requests = [
+        {"grammar": Grammar("regex", "(abcd=[12]{2};){4}"), "logprobs": asked},
+        {"grammar": Grammar("regex", "(abc[d-e]=1[23];)+"), "stop_token_ids": (1,)},
+        {"grammar": Grammar("json_schema", json.dumps(schema))},
+        {"grammar": Grammar("lark", 'start: run "!"\nrun[max_tokens=14]: /(abcd=12;)+/')},
+        {},
+    ]
+    requests = [
+        {"prompt": quoted, "max_tokens": 48, "sampling": Sampling(seed=seed)} | fields
+        for seed, fields in enumerate(requests)
+    ]
+    replies = []
+    for method in ("none", "ngram"):
+        plan = plan_for(path, *where, f"speculative={method}", "speculative.adaptive=false")
+        replies.append(LocalEngine(plan, grammars=grammars).run(*requests))
+    for plain, drafted in zip(*replies, strict=True):
+        assert drafted.tokens == plain.tokens
+        assert drafted.outputs[-1].finish == plain.outputs[-1].finish != "error"
+        scores = [[entry.logprob for entry in each.logprobs] for each in (plain, drafted)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+    assert replies[1][0].outputs[-1].finish == "stop"
+    assert all(longest_run([each]) > 2 for each in replies[1][:4])
 
 
 def test_sampled_replies_have_the_models_distribution(checkpoints):

@@ -36,8 +36,8 @@ def plan_for(path, *overrides, config_dirs=()):
 
 
 class LocalEngine:
-    def __init__(self, plan, runner=None):
-        self.plan = plan
+    def __init__(self, plan, runner=None, grammars=None):
+        self.plan, self.grammars = plan, grammars
         self.runner = runner or build_executor(plan)[0]
         self.restart()
 
@@ -47,7 +47,7 @@ class LocalEngine:
         pool_tokens = cache.pool_tokens or cache.tokens_in(self.runner.pool.pages)
         plan = replace(self.plan, scheduler=scheduler or self.plan.scheduler, cache=cache)
         self.scheduler = build_scheduler(plan, pool_tokens)
-        self.engine = Engine(self.scheduler, self.runner, self, steps_in_flight=2)
+        self.engine = Engine(self.scheduler, self.runner, self, self.grammars, steps_in_flight=2)
         self.commands, self.results = [], {}
 
     def restart_with_room(self, requests, positions):

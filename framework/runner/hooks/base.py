@@ -23,6 +23,10 @@ class Hook:
 
     def after_forward(self, flat: FlatStep) -> None: ...
 
+    def drafts(self) -> dict[int, list[int]]:
+        """As `Executor.drafts`, for the tokens that it wrote."""
+        return {}
+
     def after_sample(self, flat: FlatStep, pending: Pending) -> None: ...
 
     def calls(self) -> Iterator[Call]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from framework.arithmetic import cdiv
 from framework.layers.decoder import Decoder
 from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
@@ -66,12 +67,7 @@ class Sampler:
         adjusts, scores, filters = tables.stages[rows].any(0).tolist()
         stages = Stages(adjusts or bool(masks), scores, filters)
         if stages.adjusts or scores:
-            by_place = {
-                place: np.frombuffer(masks[index], np.int32)
-                for place, index in enumerate(indices)
-                if index in masks
-            }
-            records.send(rows, by_place)
+            records.send(rows, self._masks_by_place(masks, indices))
         if records.in_place:
             buffers.graphs.run(self._run, count, stages)
         else:
@@ -81,6 +77,15 @@ class Sampler:
             results = Scores(records.results[: records.result_words], [*records.scored.values()])
             pending.add_scores([indices[place] for place in records.scored], results)
         records.forget()
+
+    def _masks_by_place(self, masks: dict[int, bytes], indices: list[int]) -> dict[int, np.ndarray]:
+        """A sequence with drafts has several samples in a row, which take its masks in turn."""
+        words = cdiv(self._model.architecture.vocabulary, 32)
+        left = {
+            i: iter(np.frombuffer(own, np.int32).reshape(-1, words)) for i, own in masks.items()
+        }
+        taken = ((place, next(left[i], None)) for place, i in enumerate(indices) if i in left)
+        return {place: mask for place, mask in taken if mask is not None}
 
     def _run(self, count: int, stages: Stages) -> None:
         """Reads nothing from the host, so a graph can hold it."""

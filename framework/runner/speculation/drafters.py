@@ -43,6 +43,9 @@ class Drafter(Hook):
             self._propose(rows[drafting], starts[drafting], int(counts[drafting[0]]) - 1)
         self.verifier.before_forward(flat)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return self.verifier.drafts()
+
     def after_sample(self, flat: FlatStep, pending: Pending) -> None:
         self.verifier.after_sample(flat, pending)
 

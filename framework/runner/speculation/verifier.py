@@ -31,6 +31,7 @@ class Verifier(Hook):
         self._proposed = tables.lag.new_zeros(len(inputs.targets))
         self.sources = torch.zeros_like(self._rows)  # where each sampled its last token from
         self._indices: list[int] = []
+        self._shown: Pending | None = None
         self.lasts = torch.zeros_like(tables.lag)  # by row: the position of its last token
 
     def before_forward(self, flat: FlatStep) -> None:
@@ -47,6 +48,18 @@ class Verifier(Hook):
         buffer[2:, : len(firsts)] = rows[self._indices], firsts, drafts
         send(buffer, self._buffer)
         self._graphs.run(self._align)
+        self._shown = None
+        if (self._tables.constrained[rows[self._indices]] & (drafts > 0)).any():
+            # A grammar's masks follow the drafts, so these reach the host before the model starts.
+            self._shown = Pending(len(step.rows))
+            proposed = self._proposed[: len(sampled)].to("cpu", non_blocking=True, copy=True)
+            self._shown.add_tokens(sampled.tolist(), proposed)
+            self._shown.seal(self._proposed.device)
+
+    def drafts(self) -> dict[int, list[int]]:
+        """A sequence's last sample follows its drafts, and is compared with none."""
+        shown = self._shown.wait().tokens if self._shown else ()
+        return {index: tokens[:-1] for index, tokens in enumerate(shown)}
 
     def after_sample(self, flat: FlatStep, pending: Pending) -> None:
         pending.add_accepted(self._indices, self._graphs.run(self._accept))
