@@ -29,19 +29,27 @@ class LockstepEngine(Engine):
     def turn(self) -> None:
         news = self._receive()
         batch = None if self._paused else self._scheduler.schedule()
-        counts = batch.step.counts if batch else []
-        tokens, prefills, controls, in_flight = self._peers.share_numbers(
-            sum(counts), sum(counts) > len(counts), len(self._controls), len(self._in_flight)
+        step = batch.step if batch else Step()
+        drafts = [count - 1 for count in step.counts[: step.decodes] if count > 1]
+        tokens, prefills, drafting, lengths, controls, in_flight = self._peers.share_numbers(
+            total := sum(step.counts),
+            total - sum(drafts) > len(step.counts),
+            len(drafts),
+            max(drafts, default=0),
+            len(self._controls),
+            len(self._in_flight),
         )
         self._stepping = any(tokens) or any(in_flight)
-        agreed = max(tokens), any(prefills)
+        step.agreed, step.agreed_drafts = (
+            (max(tokens), any(prefills)),
+            (max(drafting), max(lengths)),
+        )
         if batch:
-            batch.step.agreed = agreed
             self._launch(batch)
             self._retire(keep=self._steps_in_flight - 1)
         else:
             if any(tokens):
-                self._executor.forward(Step(agreed=agreed))
+                self._executor.forward(step)
             if self._in_flight:
                 self._retire(keep=len(self._in_flight) - 1)
             elif news or time.monotonic() >= self._heartbeat_due:

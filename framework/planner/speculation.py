@@ -80,8 +80,6 @@ def plan_speculation(speculation: SpeculationPlan, plan: Plan, layout: Layout) -
             )
     if parallel.pp > 1:
         raise ConfigError(f"{key} cannot draft across pipeline stages; use pp=1")
-    if parallel.mode == "dp_attention":
-        raise ConfigError(f"{key} cannot run under parallel=dp_attention; use parallel=expert")
     if speculation.tokens >= plan.cache.page_size:
         raise ConfigError(
             f"speculative.tokens={speculation.tokens} must be less than a page; "
@@ -95,14 +93,14 @@ def plan_speculation(speculation: SpeculationPlan, plan: Plan, layout: Layout) -
         )
     step_tokens = min(limits.max_running * speculation.tokens, MOST_STEP_TOKENS, room)
     sizes = [1 << power for power in range((limits.max_running + step_tokens).bit_length() + 1)]
-    reads = _bytes_read(layout, sizes)
+    reads = _bytes_read(layout, sizes, parallel.tp // parallel.layer_ranks)
     costs = [
         read / reads[0] + n / BREAK_EVEN_TOKENS[plan.device]
         for n, read in zip(sizes, reads, strict=True)
     ]
     draft_cost = 0.0
     if draft := speculation.draft(layout.architecture):
-        _check_split(draft, parallel.tp, key)
+        _check_split(draft, parallel.layer_ranks, key)
         draft_bytes = _draft_bytes_read(draft, draft_layout(speculation, layout))
         draft_cost = draft_bytes / reads[0] + PASS_OVERHEAD
     return structs.replace(
@@ -115,8 +113,13 @@ def draft_bytes(plan: Plan, layout: Layout) -> int:
     draft = plan.speculation and plan.speculation.draft(layout.architecture)
     if not (plan.speculation and draft):
         return 0
-    layout, ranks = draft_layout(plan.speculation, layout), plan.parallel.tp
-    return sum(layout.bytes_of(weight, ranks) for weight in draft.weights())
+    layout, parallel = draft_layout(plan.speculation, layout), plan.parallel
+    total = sum(layout.bytes_of(weight, parallel.layer_ranks) for weight in draft.weights())
+    for moe in draft.moe_layers if parallel.expert_parallel else ():
+        for weight in moe.expert(0).weights():
+            total += layout.bytes_of(weight, 1) * parallel.expert_slots(moe.experts)
+            total -= layout.bytes_of(weight, parallel.layer_ranks) * moe.experts
+    return total
 
 
 def _check_split(draft: Draft, ranks: int, key: str) -> None:
@@ -125,15 +128,16 @@ def _check_split(draft: Draft, ranks: int, key: str) -> None:
             raise ConfigError(f"{key}: tp={ranks} does not divide the draft's {weight.name}")
 
 
-def _bytes_read(layout: Layout, steps: list[int]) -> list[float]:
-    """By a step of each size, when tokens hit experts uniformly."""
+def _bytes_read(layout: Layout, steps: list[int], peers: int) -> list[float]:
+    """By a step of each size, when tokens hit experts uniformly. So many `peers` each bring such
+    a step, and share the experts."""
     architecture, reads = replace(layout.architecture, tower=None), [0.0] * len(steps)
     for weight, moe in distinct_weights(architecture):
         if weight == architecture.embedding != architecture.head:
             continue
         size = layout.bytes_of(weight, 1)
         for at, tokens in enumerate(steps):
-            reads[at] += size * (moe.experts_hit(tokens) if moe else 1)
+            reads[at] += size * (moe.experts_hit(tokens * peers) / peers if moe else 1)
     return reads
 
 

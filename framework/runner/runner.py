@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from framework.layers.context import Batch
 from framework.layers.decoder import Decoder
@@ -83,7 +84,7 @@ class Runner:
         tables = self.buffers.tables
         if idle := not step.rows:
             rows = [tables.padding_row]
-            step = Step(rows=rows, starts=[0], counts=[1], samples=[False], agreed=step.agreed)
+            step = structs.replace(step, rows=rows, starts=[0], counts=[1], samples=[False])
         sequences, order = arrange(step, tables)
         shape = StepShape(sum(step.counts), sequences.decodes < len(order))
         if step.agreed:  # all ranks use one dispatcher, and most want as many tokens from each

@@ -49,6 +49,7 @@ class Step(Struct, kw_only=True):
     # Under dp_attention: the most tokens in any rank's step, and whether any holds a prefill.
     # A rank with no work of its own gets a step with no rows.
     agreed: tuple[int, bool] | None = None
+    agreed_drafts: tuple[int, int] = (0, 0)  # and the most sequences with drafts, and the longest
 
 
 class Extras(Struct, kw_only=True):

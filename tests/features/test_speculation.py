@@ -18,6 +18,7 @@ from framework.protocol import Grammar, LogprobsRequest, Sampling
 from framework.runner.speculation.drafters import LayerDrafter
 from partita import LLM
 from tests.features.drafts import Eagle, Eagle3, Mtp, NemotronMtp, QwenMtp, SparseMtp
+from tests.parallel.serving import generate
 from tests.support.checkpoints import VOCABULARY
 from tests.support.engine import (
     LocalEngine,
@@ -27,6 +28,7 @@ from tests.support.engine import (
     reference_logprobs,
     reference_model,
 )
+from tests.support.server import Server
 
 PROMPTS, LENGTH = random_prompts(20, 20, 20, seed=7), 30
 CASES = {
@@ -231,6 +233,29 @@ def test_f24_stops_and_grammars_with_two_ranks_and_a_host_tier(drafted, where, n
     assert replies(overrides, *where, *ranks, *tiers) == replies(overrides[:1], "device=cpu")
 
 
+@pytest.mark.parametrize("name", ["mtp", pytest.param("eagle3", marks=pytest.mark.slow)])
+def test_drafts_under_dp_attention(drafted, where, name):
+    """One rank is idle; then both draft, beside prefills and a grammar, and end at other times."""
+    model, _, overrides = drafted(name)
+    ranks = ("tp=2", "parallel=dp_attention", "parallel.share_device=true", "cache=none")
+    prompts = [*PROMPTS, *random_prompts(150, 1)]
+    with Server(*overrides, *where, *ranks, "cache.pool_tokens=2048") as server:
+        alone = generate(server.ready(), prompts[:1], LENGTH)
+        digits = server.send(
+            "/v1/completions", {"prompt": "1212", "regex": "(12){40}", "max_tokens": 99}
+        )
+        together = generate(server, prompts, LENGTH)
+        assert digits.finish().json["choices"][0]["text"] == "12" * 40
+        accepted = server.metrics()["accepted_tokens_total"]
+    assert accepted > 1.5 * LENGTH
+    for prompt, ((tokens, _), logprobs) in zip(
+        prompts[:1] + prompts, alone + together, strict=True
+    ):
+        expected = reference_logprobs(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+        assert tokens == expected.argmax(-1).tolist()
+        assert logprobs[-LENGTH:] == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
+
+
 def test_f39_a_draft_in_the_format_of_the_speculators_library(drafted, tmp_path):
     model, _, (path, draft, method) = drafted("eagle3")
     folder = Path(draft.partition("=")[2])
@@ -268,7 +293,6 @@ def test_a_quantised_model_drafts_with_its_own_layer(drafted, where):
         ("speculative=ngram speculative.path=.", "reads no speculative.path"),
         ("speculative=eagle speculative.path=/absent", "speculative.path=/absent is neither"),
         ("speculative=ngram pp=2", "use pp=1"),
-        ("speculative=ngram tp=2 parallel=dp_attention", "use parallel=expert"),
         ("speculative=ngram cache.page_size=4", "use cache.page_size=16"),
         ("speculative=ngram scheduler.max_batch_tokens=32", "max_batch_tokens=36 or more"),
         ("speculative=ngram speculative.tokens=0", "speculative.tokens"),

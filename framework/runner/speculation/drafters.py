@@ -21,6 +21,7 @@ from framework.runner.hooks.base import Hook
 from framework.runner.sampling.reports import Pending
 from framework.runner.speculation.verifier import Verifier
 from framework.runner.tables import send
+from framework.scheduler.step import Step
 from framework.weights.loader import load, open_source
 from partita_kernels.attention.interface import Sequences, StepShape
 from partita_kernels.sampling.interface import SamplerBackend
@@ -39,8 +40,10 @@ class Drafter(Hook):
     def before_forward(self, flat: FlatStep) -> None:
         step = flat.step
         rows, starts, counts = np.array((step.rows, step.starts, step.counts))[:, : step.decodes]
-        if len(drafting := np.flatnonzero(counts > 1)):
-            self._propose(rows[drafting], starts[drafting], int(counts[drafting[0]]) - 1)
+        count = int(counts.max(initial=1)) - 1
+        if count:
+            self._propose(step, rows[counts > 1], starts[counts > 1], count)
+        self._keep_step(step, count)
         self.verifier.before_forward(flat)
 
     def drafts(self) -> dict[int, list[int]]:
@@ -52,9 +55,12 @@ class Drafter(Hook):
     def calls(self) -> Iterator[Call]:
         return self.verifier.calls()
 
-    def _propose(self, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
+    def _propose(self, step: Step, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
         """Write `count` tokens after each row's last. `starts` bounds that one's position."""
         raise NotImplementedError
+
+    def _keep_step(self, step: Step, count: int) -> None:
+        """Do what other ranks need of this one, if they draft more than its `count` tokens."""
 
 
 class NgramDrafter(Drafter):
@@ -66,7 +72,7 @@ class NgramDrafter(Drafter):
         yield from super().calls()
         yield (self._look_up,)
 
-    def _propose(self, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
+    def _propose(self, step: Step, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
         asked = np.full(len(self._asked), self._tables.padding_row, np.int32)
         asked[0], asked[4 : 4 + len(rows)] = count, rows
         send(asked, self._asked)
@@ -107,6 +113,8 @@ class LayerDrafter(Drafter):
         self._positions = lasts.new_zeros(most)
         moe = layer.feed_forward.moe
         self._expert_ids = lasts.new_zeros(1, most * moe.router.choices if moe else 0)
+        # Its experts then take every rank's tokens, so all run as many passes, of one size.
+        self._serves_peers = bool(moe) and plan.parallel.mode == "dp_attention"
 
     def after_sample(self, flat: FlatStep, pending: Pending) -> None:
         super().after_sample(flat, pending)
@@ -129,12 +137,17 @@ class LayerDrafter(Drafter):
     def nbytes(self) -> int:
         return self.layer.nbytes
 
-    def _propose(self, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
+    def _keep_step(self, step: Step, count: int) -> None:
+        if self._serves_peers and (passes := step.agreed_drafts[1] - count):
+            self._propose(step, np.array([self._tables.padding_row]), np.array([1]), passes)
+
+    def _propose(self, step: Step, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
         tables, used = self._tables, len(rows)
-        shape = self._buffers.buckets.pad(StepShape(used, False))
+        widest = step.agreed_drafts[0] if self._serves_peers else used
+        shape = self._buffers.buckets.pad(StepShape(widest, False))
         inputs = torch.zeros(self._inputs.shape, dtype=torch.int32)
         live, all_rows, draws = self._views(inputs)
-        live[0], all_rows[:] = used, tables.padding_row
+        live[0], all_rows[:] = np.count_nonzero(rows != tables.padding_row), tables.padding_row
         all_rows.numpy()[:used] = rows
         draws.settings.numpy()[:used] = tables.settings[rows]
         draws.counters.numpy()[:used, :2] = tables.seeds[rows]
