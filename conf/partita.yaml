@@ -62,7 +62,7 @@ cache:
   events: null           # a ZeroMQ address on which to publish KV events
 
 speculative:
-  path: null             # the draft's folder or hub id, for eagle and eagle3
+  path: null             # the draft's folder or hub id, for eagle, eagle3 and dflash
   tokens: 4              # the most draft tokens for a request in one step
   adaptive: true         # draft fewer, or none, when acceptance is low or the load is high
 

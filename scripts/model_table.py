@@ -36,7 +36,11 @@ MODES = {
     "`dp_attention`": "tp=2 parallel=dp_attention",
     "`pp`": "pp=2",
 }
-DRAFTS = {"eagle": {}, "eagle3": {"draft_vocab_size": 64, "eagle_aux_hidden_state_layer_ids": [0]}}
+DRAFTS = {
+    "eagle": {},
+    "eagle3": {"draft_vocab_size": 64, "eagle_aux_hidden_state_layer_ids": [0]},
+    "dflash": {"block_size": 16, "mask_token_id": 0, "target_layer_ids": [0]},
+}
 
 
 class Row(NamedTuple):

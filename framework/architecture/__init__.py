@@ -4,7 +4,7 @@ A family in `model_zoo` returns an `Architecture`. The planner counts its bytes 
 splits, the layers are built from it, and the loader expects exactly its tensors.
 """
 
-from framework.architecture.decoder import Architecture, Block, Draft
+from framework.architecture.decoder import Architecture, Block, BlockDraft, Draft, DraftSpec
 from framework.architecture.encoder import Encoder
 from framework.architecture.heads import classifier, is_classifier, labels, saved_class
 from framework.layers.attention.spec import (
@@ -60,6 +60,7 @@ __all__ = [
     "Architecture",
     "Attention",
     "Block",
+    "BlockDraft",
     "BlockSparseAttention",
     "ClampedMlp",
     "ClampedMoe",
@@ -68,6 +69,7 @@ __all__ = [
     "Connection",
     "Cost",
     "Draft",
+    "DraftSpec",
     "Encoder",
     "EntryIndexer",
     "FeedForward",

@@ -45,16 +45,65 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Draft:
+class DraftSpec:
+    """A small network that guesses tokens from the model's states."""
+
+    taps: tuple[int, ...] = ()  # the layers whose inputs `fuse` reads; none: the final state
+    fuse: Projection | None = None
+    embedding: Projection | None = None  # None: the model's
+    final_norm: Norm | None = None
+    head: Projection | None = None  # None: the model's
+    unused: tuple[str, ...] = ()
+    renames: tuple[tuple[str, str], ...] = ()
+    tied_head: ClassVar[bool] = False
+
+    @property
+    def branches(self) -> list[LayerSpec]:
+        raise NotImplementedError
+
+    @property
+    def moe_layers(self) -> list[Moe]:
+        return [moe for branch in self.branches if (moe := branch.moe)]
+
+    def caches(self, shard: Shard) -> dict[str, CacheSpec]:
+        own = (branch.caches(shard) for branch in self.branches)
+        return {name + DRAFT: cache for caches in own for name, cache in caches.items()}
+
+    def weights(self) -> Iterator[Weight]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockDraft(DraftSpec):
+    """Layers that fill in the mask tokens after a request's last token, all in one pass.
+
+    For earlier positions, each layer's keys and values come from context_norm(fuse(taps)).
+    """
+
+    context_norm: Norm
+    blocks: tuple[Block, ...]
+    causal: frozenset[str]  # the attention layers in which a token sees none after it
+    mask_token: int
+    block_size: int  # that it was trained on, with the last token
+
+    @property
+    def branches(self) -> list[LayerSpec]:
+        return [block.branch for block in self.blocks]
+
+    def weights(self) -> Iterator[Weight]:
+        yield from filter(None, (self.fuse, self.context_norm, self.final_norm))
+        for block in self.blocks:
+            yield from block.weights()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft(DraftSpec):
     """One layer that guesses token t + 2 from the model's state at t and the token t + 1.
 
     Its input is [embedding_norm(embedding), state_norm(state)]. `join` makes the residual from
     that; without one, attention reads it as it is, and the state is the residual.
     """
 
-    taps: tuple[int, ...] = ()  # the layers whose inputs `fuse` reads; none: the final state
-    fuse: Projection | None = None
-    embedding: Projection | None = None  # None: the model's
     embedding_norm: Norm | None = None
     state_norm: Norm | None = None
     join: Projection | None = None
@@ -62,20 +111,12 @@ class Draft:
     attention_norm: Norm | None = None
     attention: Attention | LatentAttention
     feed_forward: Block
-    final_norm: Norm | None = None
     normed_state: bool = False  # the next guess takes its state after `final_norm`
-    head: Projection | None = None  # None: the model's
     offsets: Vector | None = None  # row i of the head is the token i + offsets[i]
-    unused: tuple[str, ...] = ()
-    renames: tuple[tuple[str, str], ...] = ()
-    tied_head: ClassVar[bool] = False
 
     @property
-    def moe_layers(self) -> list[Moe]:
-        return [moe] if (moe := self.feed_forward.branch.moe) else []
-
-    def caches(self, shard: Shard) -> dict[str, Paged]:
-        return {name + DRAFT: cache for name, cache in self.attention.caches(shard).items()}
+    def branches(self) -> list[LayerSpec]:
+        return [self.attention, self.feed_forward.branch]
 
     def weights(self) -> Iterator[Weight]:
         yield from filter(None, (self.fuse, self.embedding, self.join, self.head, self.offsets))

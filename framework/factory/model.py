@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from msgspec import structs
 
+from framework.architecture import BlockDraft, Draft
 from framework.factory.backends import attention_backend, lora_backend, moe_backend, sampler_backend
+from framework.layers.block_draft import BlockDraftLayers
 from framework.layers.context import AdapterRoom, Context, ExpertParallelism
 from framework.layers.decoder import Decoder
-from framework.layers.draft import DraftLayer
+from framework.layers.draft import DraftLayer, DraftNetwork
 from framework.layers.streams.decoder import StreamDecoder
 from framework.parallel.group import Group
 from framework.planner.adapters import adaptable, slot_rank
@@ -32,6 +34,7 @@ from framework.runner.multimodal.positions import ImagePositions
 from framework.runner.runner import Runner
 from framework.runner.sampling.reports import Reporter
 from framework.runner.sampling.sampler import Sampler
+from framework.runner.speculation.block_drafter import BlockDrafter
 from framework.runner.speculation.drafters import LayerDrafter, NgramDrafter
 from framework.runner.speculation.states import AcceptedStates
 
@@ -68,7 +71,7 @@ def build_model(plan: Plan, device: torch.device, group: Group, stage: int = 0) 
     return decoder(architecture.stage(stage, parallel.pp), context)
 
 
-def build_draft(plan: Plan, model: Decoder) -> DraftLayer | None:
+def build_draft(plan: Plan, model: Decoder) -> DraftNetwork | None:
     if not (plan.speculation and (spec := plan.speculation.draft(model.architecture))):
         return None
     context = replace(model.context, adapters=None)
@@ -78,6 +81,9 @@ def build_draft(plan: Plan, model: Decoder) -> DraftLayer | None:
         layers = {moe.name: 0 for moe in spec.moe_layers}
         even = replace(whole, plan=structs.replace(whole.plan, expert_counts=None), layers=layers)
         context = replace(context, expert_parallel=even)
+    if isinstance(spec, BlockDraft):
+        return BlockDraftLayers(spec, model, context)
+    assert isinstance(spec, Draft)
     return DraftLayer(spec, model, context)
 
 
@@ -116,8 +122,9 @@ def _feature_hooks(
         yield Adapters(model.context, plan)
     if plan.speculation:
         draft, attention = build_draft(plan, model), attention_backend(plan)
+        learned = BlockDrafter if plan.speculation.one_pass else LayerDrafter
         drafter = (
-            LayerDrafter(buffers, plan, draft, attention, sampler.backend)
+            learned(buffers, plan, draft, attention, sampler.backend)
             if draft
             else NgramDrafter(buffers, plan)
         )

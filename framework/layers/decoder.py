@@ -64,17 +64,17 @@ class Decoder(Composite):
             *(norm for boundary in self._boundaries for norm in boundary.parts),
         ]
 
-    def embed(self, ids: Tensor, supplied: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, supplied: Tensor, normed: bool = True) -> Tensor:
         """In a later stage, `supplied` holds the residual of the stage before."""
         if not (self.architecture.has_embedding and self._embedding):
             return supplied[: len(ids)].clone()
         gain = self.architecture.embedding_gain
         supplied_gain = gain if self.architecture.scales_given_embeddings else 1.0
         embedded = self._embedding.look_up(ids, supplied, gain, supplied_gain)
-        if self._embedding_norm is None:
+        if self._embedding_norm is None or not normed:
             return embedded
-        normed = self._embedding_norm(embedded[:, None]).operand("plain")
-        return torch.where((ids == SUPPLIED)[:, None], embedded, normed)
+        looked_up = self._embedding_norm(embedded[:, None]).operand("plain")
+        return torch.where((ids == SUPPLIED)[:, None], embedded, looked_up)
 
     def forward(
         self,

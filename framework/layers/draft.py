@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from framework.architecture import Draft, Norm
+from framework.architecture import Draft, DraftSpec, Norm
 from framework.layers.base import Composite
 from framework.layers.context import Batch, Context
 from framework.layers.decoder import Decoder, build_layer, wanted_by
@@ -18,13 +18,38 @@ def _normed(norm: NormLayer | None, x: Tensor) -> Tensor:
     return norm(x[:, None]).operand("plain") if norm else x
 
 
-class DraftLayer(Composite):
+class DraftNetwork(Composite):
+    """What every draft with weights has: a way to read the model's states."""
+
+    def __init__(self, spec: DraftSpec, model: Decoder, context: Context) -> None:
+        self.spec, self._model = spec, model
+        self._fuse = Linear(context, spec.fuse) if spec.fuse else None
+
+    def tap(self, tokens: int) -> Tensor:
+        """A buffer that each forward pass of the model fills with the residuals that we read."""
+        model, taps = self._model, self.spec.taps
+        hidden, context = model.architecture.hidden, model.context
+        features = torch.zeros(
+            tokens, len(taps) * hidden, dtype=context.dtype, device=context.device
+        )
+        for layer, columns in zip(taps, features.split(hidden, dim=1), strict=True):
+            model.taps.setdefault(model.architecture.layer_starts[layer], []).append(columns)
+        return features
+
+    def state_of(self, features: Tensor) -> Tensor:
+        """From the model's final hidden states, or its tapped residuals side by side."""
+        return self._fuse(Activations(features)) if self._fuse else features
+
+
+class DraftLayer(DraftNetwork):
+    spec: Draft
+
     def __init__(self, spec: Draft, model: Decoder, context: Context) -> None:
         def norm(norm_spec: Norm | None) -> NormLayer | None:
             return NormLayer(norm_spec, context) if norm_spec else None
 
-        self.spec, self._model = spec, model
-        self._fuse, self._join = (Linear(context, p) if p else None for p in (spec.fuse, spec.join))
+        super().__init__(spec, model, context)
+        self._join = Linear(context, spec.join) if spec.join else None
         self._embedding, self._head = (
             VocabularyTable(context, p) if p else None for p in (spec.embedding, spec.head)
         )
@@ -47,21 +72,6 @@ class DraftLayer(Composite):
             ids = torch.arange(spec.size) + source.vector(spec.name, spec.size).long().cpu()
             # A wrong id can only make a draft that is rejected.
             self._token_ids.copy_(ids.clamp(0, self._model.architecture.vocabulary - 1))
-
-    def tap(self, tokens: int) -> Tensor:
-        """A buffer that each forward pass of the model fills with the residuals that we read."""
-        model, taps = self._model, self.spec.taps
-        hidden, context = model.architecture.hidden, model.context
-        features = torch.zeros(
-            tokens, len(taps) * hidden, dtype=context.dtype, device=context.device
-        )
-        for layer, columns in zip(taps, features.split(hidden, dim=1), strict=True):
-            model.taps.setdefault(model.architecture.layer_starts[layer], []).append(columns)
-        return features
-
-    def state_of(self, features: Tensor) -> Tensor:
-        """From the model's final hidden states, or its tapped residuals side by side."""
-        return self._fuse(Activations(features)) if self._fuse else features
 
     def store(self, ids: Tensor, state: Tensor, batch: Batch) -> None:
         """Write these positions' KV. With one layer, that needs no attention and no MLP."""

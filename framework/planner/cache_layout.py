@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framework.architecture import Architecture, Draft, Shard
+from framework.architecture import Architecture, DraftSpec, Shard
 from framework.arithmetic import cdiv, round_up
 from framework.planner.plan import CacheGroupPlan, CachePlan, Plan
 from framework.spec.caches import CacheSpec
@@ -49,7 +49,7 @@ class CacheLayout:
         return self.planes * self.plane_bytes
 
 
-def stage_caches(model: Architecture, draft: Draft | None, shard: Shard) -> Caches:
+def stage_caches(model: Architecture, draft: DraftSpec | None, shard: Shard) -> Caches:
     """The draft's come first, since it runs first and the host tier fills planes in order."""
     return {**(draft.caches(shard) if draft else {}), **model.caches(shard)}
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from framework.architecture import Architecture, Draft, ModelConfig, Projection
+from framework.architecture import Architecture, DraftSpec, ModelConfig, Projection
 from framework.architecture.heads import with_head
 from framework.arithmetic import cdiv
 from framework.config.schema import Eviction, QueueOrder, Routing, WritePolicy
@@ -168,14 +168,15 @@ class SpeculationPlan(Struct, frozen=True, kw_only=True):
     own_embedding: bool = False  # whether that checkpoint has one
     # Estimates, in steps of one token: a draft pass, and steps of 1, 2, 4, ... tokens.
     draft_cost: float = 0.0
+    one_pass: bool = False  # for a draft of any length; otherwise one for each token
     step_costs: tuple[float, ...] = ()
 
-    def draft(self, model: Architecture) -> Draft | None:
+    def draft(self, model: Architecture) -> DraftSpec | None:
         """None when drafts are looked up in the request's own tokens."""
         if self.checkpoint is None:
             return model.draft if self.method == "mtp" else None
         describe = pkgutil.resolve_name(self.checkpoint.family)
-        draft: Draft = describe(ModelConfig(self.checkpoint.config), model)
+        draft: DraftSpec = describe(ModelConfig(self.checkpoint.config), model)
         return draft if self.own_embedding else replace(draft, embedding=None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
-from framework.architecture import Architecture, Draft, Projection
+from framework.architecture import Architecture, BlockDraft, DraftSpec, Projection
 from framework.checkpoint import fetch_metadata, read_json, stored_tensors
 from framework.config.schema import Config
 from framework.errors import ConfigError
@@ -25,7 +25,9 @@ def find_draft(config: Config, model: Architecture) -> SpeculationPlan | None:
     asked = config.speculative
     key = f"speculative={asked.name}"
     if asked.target is None and asked.path:
-        raise ConfigError(f"{key} reads no speculative.path; use speculative=eagle or eagle3")
+        raise ConfigError(
+            f"{key} reads no speculative.path; use speculative=eagle, eagle3 or dflash"
+        )
     if asked.name == "none":
         return None
     plan = SpeculationPlan(
@@ -51,11 +53,16 @@ def find_draft(config: Config, model: Architecture) -> SpeculationPlan | None:
         )
         embeds = "embed_tokens.weight" in stored_tensors(folder)
         plan = structs.replace(plan, checkpoint=checkpoint, own_embedding=embeds)
-        plan.draft(model)
+        draft = plan.draft(model)
     except ConfigError as error:
         cause = str(error).replace("model.path", "speculative.path")
         raise ConfigError(cause.replace("the model's", f"{key}: the draft's", 1)) from None
-    return plan
+    if isinstance(draft, BlockDraft) and asked.tokens >= draft.block_size:
+        raise ConfigError(
+            f"{key}: the draft's blocks of {draft.block_size} begin with a known token; "
+            f"use speculative.tokens={draft.block_size - 1} or fewer"
+        )
+    return structs.replace(plan, one_pass=isinstance(draft, BlockDraft))
 
 
 def _draft_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +129,7 @@ def draft_bytes(plan: Plan, layout: Layout) -> int:
     return total
 
 
-def _check_split(draft: Draft, ranks: int, key: str) -> None:
+def _check_split(draft: DraftSpec, ranks: int, key: str) -> None:
     for weight in draft.weights():
         if isinstance(weight, Projection) and not weight.divides(ranks) and not draft.moe_layers:
             raise ConfigError(f"{key}: tp={ranks} does not divide the draft's {weight.name}")
@@ -141,7 +148,7 @@ def _bytes_read(layout: Layout, steps: list[int], peers: int) -> list[float]:
     return reads
 
 
-def _draft_bytes_read(draft: Draft, layout: Layout) -> int:
+def _draft_bytes_read(draft: DraftSpec, layout: Layout) -> int:
     weights = [weight for weight in draft.weights() if weight not in (draft.embedding, draft.fuse)]
     total = sum(layout.bytes_of(weight, 1) for weight in weights)
     for moe in draft.moe_layers:

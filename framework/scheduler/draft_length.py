@@ -47,7 +47,8 @@ class DraftLength:
         best, best_rate, gained = 0, LEAST_GAIN * decodes / self._step_cost(decodes), 0.0
         for length in range(1, longest + 1):
             gained += acceptance**length
-            cost = self._step_cost(decodes + drafting * length) + length * self._plan.draft_cost
+            passes = 1 if self._plan.one_pass else length
+            cost = self._step_cost(decodes + drafting * length) + passes * self._plan.draft_cost
             if (rate := (decodes + drafting * gained) / cost) > best_rate:
                 best, best_rate = length, rate
         return best

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from framework.architecture import Architecture, Draft, Projection
+from framework.architecture import Architecture, DraftSpec, Projection
 from framework.arithmetic import cdiv
 from framework.checkpoint import fetch_metadata, fetch_weights, stored_tensors
 from framework.errors import CheckpointError, ConfigError
@@ -38,7 +38,7 @@ def map_shards(shards: list[Path]) -> Iterator[tuple[str, Tensor, str]]:
 
 
 def map_checkpoint(
-    path: str, revision: str | None, architecture: Architecture | Draft
+    path: str, revision: str | None, architecture: Architecture | DraftSpec
 ) -> Iterator[tuple[str, Tensor, str]]:
     yield from map_shards(fetch_weights(path, revision))
     for prefix, file in module_files(path, fetch_metadata(path, revision), architecture):

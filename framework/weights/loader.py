@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from framework.architecture import Architecture, Draft
+from framework.architecture import Architecture, DraftSpec
 from framework.planner.plan import Plan
 from framework.weights.checkpoint import CheckpointSource, map_checkpoint
 from framework.weights.random import RandomSource
@@ -31,9 +31,9 @@ class Loadable(Protocol):
         """Slice, convert and copy into storage whose address never changes."""
 
 
-def open_source(plan: Plan, architecture: Architecture | Draft, device: torch.device) -> Source:
+def open_source(plan: Plan, architecture: Architecture | DraftSpec, device: torch.device) -> Source:
     checkpoint = plan.checkpoint
-    if isinstance(architecture, Draft) and plan.speculation and plan.speculation.checkpoint:
+    if isinstance(architecture, DraftSpec) and plan.speculation and plan.speculation.checkpoint:
         checkpoint = plan.speculation.checkpoint
     if checkpoint.random_weights:
         return RandomSource(plan.seed, device)

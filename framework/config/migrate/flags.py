@@ -68,7 +68,10 @@ def _adapters(values: list[str]) -> Settings:
 
 
 def _method(values: list[str]) -> Settings:
-    methods = same("ngram", "mtp", "eagle", "eagle3") | {"nextn": "mtp", "ngram_gpu": "ngram"}
+    methods = same("ngram", "mtp", "eagle", "eagle3", "dflash") | {
+        "nextn": "mtp",
+        "ngram_gpu": "ngram",
+    }
     return choice("speculative", methods)(["mtp"] if one(values).endswith("_mtp") else values)
 
 

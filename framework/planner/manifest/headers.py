@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from framework.architecture import Architecture, Draft
+from framework.architecture import Architecture, DraftSpec
 from framework.checkpoint import Header, fetch_weights, has_weights, read_header
 from framework.planner.companions import module_files
 from framework.planner.manifest.model import Manifest
@@ -48,7 +48,7 @@ class _Headers(Manifest[Header]):
 def check_files(plan: Plan) -> None:
     """Refuse what loading would, as far as the headers of the files on disk tell."""
     model = plan.checkpoint.architecture()
-    parts: list[tuple[Checkpoint, Architecture | Draft]] = [(plan.checkpoint, model)]
+    parts: list[tuple[Checkpoint, Architecture | DraftSpec]] = [(plan.checkpoint, model)]
     if plan.speculation and (draft := plan.speculation.draft(model)):
         parts.append((plan.speculation.checkpoint or plan.checkpoint, draft))
     for checkpoint, architecture in parts:

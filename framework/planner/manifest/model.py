@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from framework.architecture import Architecture, Attention, Draft, Norm, Projection
+from framework.architecture import Architecture, Attention, DraftSpec, Norm, Projection
 from framework.errors import CheckpointError
 from framework.planner.manifest.entries import (
     FLOAT_TYPES,
@@ -32,7 +32,7 @@ class Manifest(JoinedEntries[T], MatrixEntries[T]):
 
     def __init__(
         self,
-        architecture: Architecture | Draft,
+        architecture: Architecture | DraftSpec,
         tensors: Iterable[tuple[str, T, str]],
         storage: Storage,
         partial: bool = False,
@@ -59,7 +59,7 @@ class Manifest(JoinedEntries[T], MatrixEntries[T]):
     def _check_tied(self, embedding: str, head: str) -> None:
         """This needs the values."""
 
-    def _check(self, architecture: Architecture | Draft) -> None:
+    def _check(self, architecture: Architecture | DraftSpec) -> None:
         expected: set[str] = set()
         for weight in architecture.weights():
             if self._partial and not any(map(self.has, tensor_names(weight))):

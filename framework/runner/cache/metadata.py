@@ -142,6 +142,7 @@ class StepCaches:
         self._state_sections: Sections | None = None
         self.await_plane: Callable[[int], None] | None = None  # while the host tier fills them
         self.rope_shifts: RopeShifts | None = None
+        self.seen_up_to = positions  # the last position that each token attends to
         # From a backend's attention and its page table to what the layers get.
         self.amend: Callable[[AttentionMetadata, Tensor], AttentionMetadata] | None = None
 
@@ -227,7 +228,7 @@ class StepCaches:
         assert self._buffer is not None
         own = self._buffer[self._metadata.sections(self._shape)[section]]
         backend: AttentionBackend = self._metadata.backends[section]
-        return backend.bind(self._shape, own, self._positions, table)
+        return backend.bind(self._shape, own, self.seen_up_to, table)
 
     def _lookup(self, key: TableKey) -> Lookup:
         return Lookup(self._rows, self._positions, self._tables.pages[key], self._tables.page_size)

@@ -1,6 +1,7 @@
-"""The two sources of draft tokens: a request's own past, and a draft layer."""
+"""The two sources of draft tokens: a request's own past, and a network of its own."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from framework.architecture import Shard
 from framework.architecture.decoder import DRAFT
 from framework.arithmetic import round_up
 from framework.layers.context import Batch
-from framework.layers.draft import DraftLayer
+from framework.layers.draft import DraftLayer, DraftNetwork
 from framework.layers.storage import matrices, plain_tensors
 from framework.planner.plan import Plan
 from framework.runner.arrangement import FlatStep
@@ -84,14 +85,14 @@ class NgramDrafter(Drafter):
         self._buffers.context.ops.ngram.propose(self._tables.tokens, rows, lasts, self._asked[:1])
 
 
-class LayerDrafter(Drafter):
-    """Its KV at position t is made from the model's state at t and the token t + 1."""
+class LearnedDrafter(Drafter):
+    """A network with KV of its own, which it makes from the model's states after each step."""
 
     def __init__(
         self,
         buffers: Buffers,
         plan: Plan,
-        layer: DraftLayer,
+        layer: DraftNetwork,
         attention: BackendFactory,
         sampler: SamplerBackend,
     ) -> None:
@@ -102,19 +103,13 @@ class LayerDrafter(Drafter):
             spec.caches(Shard()), buffers.pool, self._tables, buffers.context, plan, attention
         )
         self._features = layer.tap(len(hidden)) if spec.taps else hidden
-        self._states = hidden.new_zeros(len(lasts), hidden.shape[1])  # each row's latest
-        self._carried = hidden.new_zeros(most, hidden.shape[1])  # from one pass to the next
         decodes = buffers.buckets.decodes
-        widest = next(size for size in decodes if size >= plan.scheduler.max_running)
+        widest = next(size for size in decodes if size >= self._widest_pass(plan))
         self._shapes = [StepShape(size, False) for size in reversed(decodes) if size <= widest]
         self._planned = lasts.new_zeros(max(map(self._metadata.size, self._shapes)))
         self._inputs = lasts.new_zeros(4 + 8 * round_up(most, 4))
-        self._live, self._rows, self._draws = self._views(self._inputs)
-        self._positions = lasts.new_zeros(most)
-        moe = layer.feed_forward.moe
-        self._expert_ids = lasts.new_zeros(1, most * moe.router.choices if moe else 0)
-        # Its experts then take every rank's tokens, so all run as many passes, of one size.
-        self._serves_peers = bool(moe) and plan.parallel.mode == "dp_attention"
+        self._live, self._length, self._rows, self._draws = self._views(self._inputs)
+        self._expert_ids = lasts.new_zeros(1, 0)
 
     def after_sample(self, flat: FlatStep, pending: Pending) -> None:
         super().after_sample(flat, pending)
@@ -123,7 +118,6 @@ class LayerDrafter(Drafter):
     def calls(self) -> Iterator[Call]:
         yield from super().calls()
         yield from ((self._store, shape) for shape in self._buffers.buckets.shapes())
-        yield (self._start,)
         yield from ((self._guess, shape) for shape in self._shapes)
 
     def load_weights(self) -> None:
@@ -137,44 +131,90 @@ class LayerDrafter(Drafter):
     def nbytes(self) -> int:
         return self.layer.nbytes
 
+    def _widest_pass(self, plan: Plan) -> int:
+        raise NotImplementedError
+
+    def _guess(self, shape: StepShape) -> None:
+        """One pass, over what was sent. It draws with the randomness that the model will use at
+        each position, so that two like distributions sample alike."""
+        raise NotImplementedError
+
+    def _learn(self, state: Tensor, rows: Tensor, positions: Tensor, batch: Batch) -> None:
+        """Write the KV of a step's tokens."""
+        raise NotImplementedError
+
+    def _store(self, shape: StepShape) -> None:
+        live, rows, positions, _ = self._buffers.inputs.tokens(shape)
+        state = self.layer.state_of(self._features[: shape.tokens])
+        caches = StepCaches(self._metadata, shape, rows, positions, None).suffixed(DRAFT)
+        self._learn(state, rows, positions, Batch(live, caches, self._expert_ids))
+
+    def _send(
+        self, shape: StepShape, decodes: Sequences, count: int, offsets: np.ndarray | int = 0
+    ) -> None:
+        """A pass's tokens, for drafts of `count`. `offsets` go where `Draws` has positions."""
+        tables, rows, used = self._tables, decodes.rows, len(decodes.rows)
+        inputs = torch.zeros(self._inputs.shape, dtype=torch.int32)
+        live, length, all_rows, draws = self._views(inputs)
+        live[0], length[0] = int(np.count_nonzero(rows != tables.padding_row)), count
+        all_rows.fill_(tables.padding_row).numpy()[:used] = rows
+        draws.settings.numpy()[:used] = tables.settings[rows]
+        counters = draws.counters.numpy()[:used]
+        counters[:, :2], counters[:, 2] = tables.seeds[rows], offsets
+        send(inputs.numpy(), self._inputs)
+        planned = np.zeros(self._metadata.size(shape), np.int32)
+        self._metadata.plan(shape, decodes, planned)
+        send(planned, self._planned)
+
+    def _views(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Draws]:
+        most = (len(inputs) - 4) // 8
+        head, rows, settings, counters = inputs.split([4, most, 4 * most, 3 * most])
+        draws = Draws(settings.view(torch.float32).view(-1, 4), counters.view(-1, 3))
+        return head[:1], head[1:2], rows, draws
+
+
+class LayerDrafter(LearnedDrafter):
+    """Its KV at position t is made from the model's state at t and the token t + 1."""
+
+    layer: DraftLayer
+
+    def __init__(self, buffers: Buffers, plan: Plan, *parts: Any) -> None:
+        super().__init__(buffers, plan, *parts)
+        most, hidden, lasts = plan.max_decodes, buffers.hidden, self._lasts
+        self._states = hidden.new_zeros(len(lasts), hidden.shape[1])  # each row's latest
+        self._carried = hidden.new_zeros(most, hidden.shape[1])  # from one pass to the next
+        self._positions = lasts.new_zeros(most)
+        moe = self.layer.feed_forward.moe
+        self._expert_ids = lasts.new_zeros(1, most * moe.router.choices if moe else 0)
+        # Its experts then take every rank's tokens, so all run as many passes, of one size.
+        self._serves_peers = bool(moe) and plan.parallel.mode == "dp_attention"
+
+    def calls(self) -> Iterator[Call]:
+        yield (self._start,)
+        yield from super().calls()
+
+    def _widest_pass(self, plan: Plan) -> int:
+        return plan.scheduler.max_running
+
     def _keep_step(self, step: Step, count: int) -> None:
         if self._serves_peers and (passes := step.agreed_drafts[1] - count):
             self._propose(step, np.array([self._tables.padding_row]), np.array([1]), passes)
 
     def _propose(self, step: Step, rows: np.ndarray, starts: np.ndarray, count: int) -> None:
-        tables, used = self._tables, len(rows)
+        used, ones = len(rows), np.ones_like(rows)
         widest = step.agreed_drafts[0] if self._serves_peers else used
         shape = self._buffers.buckets.pad(StepShape(widest, False))
-        inputs = torch.zeros(self._inputs.shape, dtype=torch.int32)
-        live, all_rows, draws = self._views(inputs)
-        live[0], all_rows[:] = np.count_nonzero(rows != tables.padding_row), tables.padding_row
-        all_rows.numpy()[:used] = rows
-        draws.settings.numpy()[:used] = tables.settings[rows]
-        draws.counters.numpy()[:used, :2] = tables.seeds[rows]
-        send(inputs.numpy(), self._inputs)
         # One plan serves every pass: attention stops at each token's real position.
-        planned, ones = np.zeros(self._metadata.size(shape), np.int32), np.ones_like(rows)
-        sequences = Sequences(rows, starts + count - 2, ones, ones.cumsum() - 1, used)
-        self._metadata.plan(shape, sequences, planned)
-        send(planned, self._planned)
+        self._send(shape, Sequences(rows, starts + count - 2, ones, ones.cumsum() - 1, used), count)
         self._graphs.run(self._start)
         for _ in range(count):
             self._graphs.run(self._guess, shape)
 
-    def _views(self, inputs: Tensor) -> tuple[Tensor, Tensor, Draws]:
-        most = (len(inputs) - 4) // 8
-        live, rows, settings, counters = inputs.split([4, most, 4 * most, 3 * most])
-        return live[:1], rows, Draws(settings.view(torch.float32).view(-1, 4), counters.view(-1, 3))
-
     def _following(self, rows: Tensor, positions: Tensor) -> Tensor:
         return self._tables.tokens[rows, positions + 1].clamp_min_(0)
 
-    def _store(self, shape: StepShape) -> None:
-        live, rows, positions, _ = self._buffers.inputs.tokens(shape)
-        state = self.layer.state_of(self._features[: shape.tokens])
+    def _learn(self, state: Tensor, rows: Tensor, positions: Tensor, batch: Batch) -> None:
         self._states[self.verifier.sampling_rows] = state[self.verifier.sources]
-        caches = StepCaches(self._metadata, shape, rows, positions, None).suffixed(DRAFT)
-        batch = Batch(live, caches, self._expert_ids)
         self.layer.store(self._following(rows, positions), state, batch)
 
     def _start(self) -> None:
@@ -189,7 +229,6 @@ class LayerDrafter(Drafter):
         caches = StepCaches(self._metadata, shape, rows, positions, self._planned).suffixed(DRAFT)
         batch = Batch(self._live, caches, self._expert_ids)
         logits, following = self.layer(self._following(rows, positions), state, batch)
-        # With the randomness that the model will use there, two like distributions sample alike.
         draws = Draws(self._draws.settings[:count], self._draws.counters[:count])
         guessed = torch.add(positions, 2, out=draws.counters[:, 2])
         tables.tokens[rows, guessed] = self._sampler.draw(logits, draws, None).clamp_min_(0)

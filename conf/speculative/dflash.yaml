@@ -1,0 +1,1 @@
+_target_: model_zoo.dflash.describe
