@@ -112,7 +112,7 @@ def test_a_block_is_accepted_and_changes_no_token(target, learnt, where):
     assert engine.scheduler.stats().preemptions > 0
 
 
-def our_blocks(engine, prompts, monkeypatch, length=9):
+def our_blocks(engine, prompts, monkeypatch):
     """For each pass and request: its tokens so far, and the logits of its mask tokens."""
     drafter, passes = engine.runner.hook(BlockDrafter), []
     original, tables = type(drafter.layer).__call__, engine.runner.buffers.tables
@@ -126,7 +126,7 @@ def our_blocks(engine, prompts, monkeypatch, length=9):
         return logits
 
     monkeypatch.setattr(type(drafter.layer), "__call__", recorded)
-    engine.complete(prompts, length)
+    engine.complete(prompts, 9)
     assert len(passes) >= 2 * len(prompts)
     return passes
 
@@ -182,9 +182,9 @@ def test_triton_kernels_draft_the_same_blocks(interpreter, target, tmp_path, mon
     runner, padded = loaded(replace(plan, **TRITON))
     runner.hook(BlockDrafter).load_weights()
     runner.pool.allocate(plan.cache.pool_pages(plan.cache.pool_tokens))
-    expected = our_blocks(LocalEngine(plan), prompts, monkeypatch, 7)
+    expected = our_blocks(LocalEngine(plan), prompts, monkeypatch)
     monkeypatch.undo()
-    found = our_blocks(LocalEngine(padded, runner), prompts, monkeypatch, 7)
+    found = our_blocks(LocalEngine(padded, runner), prompts, monkeypatch)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
