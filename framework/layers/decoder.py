@@ -123,10 +123,10 @@ class Decoder(Composite):
         partials = branch(x, batch._replace(residual=residual))
         self._boundaries[-1](partials, residual, out=out)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [tokens, vocabulary], whole on every rank."""
+    def logits(self, hidden: Tensor, divided: bool = False) -> Tensor:
+        """As `VocabularyTable.logits`."""
         assert self._head, "only the last stage has the head"
-        architecture, scores = self.architecture, self._head.logits(hidden)
+        architecture, scores = self.architecture, self._head.logits(hidden, divided)
         if architecture.logit_gain != 1:
             scores *= architecture.logit_gain
         if cap := architecture.logit_soft_cap:

@@ -22,11 +22,17 @@ class VocabularyTable(Linear):
             self._ops.embedding.embed(ids, table, first_id, supplied, gain, supplied_gain)
         )
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [tokens, vocabulary], whole on every rank."""
+    def logits(self, hidden: Tensor, divided: bool = False) -> Tensor:
+        """float32 [tokens, vocabulary] on every rank; if `divided`, each gets an equal run of the
+        tokens instead."""
         scores, ranks = self._ops.gemm.logits(hidden, self.weight.values), self._group.shard.size
         if ranks == 1:
             return scores
         share = cdiv(self._size, ranks)
-        gathered = self._group.all_gather(F.pad(scores, (0, share - scores.shape[1])))
+        if ragged := share - scores.shape[1]:
+            scores = F.pad(scores, (0, ragged))
+        if divided:
+            gathered = self._group.all_to_all(scores).unflatten(0, (ranks, -1))
+        else:
+            gathered = self._group.all_gather(scores)
         return gathered.transpose(0, 1).flatten(1)[:, : self._size].contiguous()

@@ -192,7 +192,7 @@ def test_no_request_takes_the_sampler_out_of_its_graphs(engine, monkeypatch):
     runner, called = engine.runner, []
     run, logits = runner.graphs.run, runner.model.logits
     monkeypatch.setattr(runner.graphs, "run", lambda *call: called.append(call) or run(*call))
-    monkeypatch.setattr(runner.model, "logits", lambda x: called.append("eager") or logits(x))
+    monkeypatch.setattr(runner.model, "logits", lambda *x: called.append("eager") or logits(*x))
     for fields in DEMANDING:
         engine.run({"prompt": PROMPT[:5], "max_tokens": 1} | fields)
     sampled = [call for call in called if call != "eager" and call[0] != runner.run_model]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from framework.arithmetic import cdiv
 from framework.layers.decoder import Decoder
@@ -38,6 +39,7 @@ class Sampler:
     ) -> None:
         self._model, self._buffers, self.backend, self._reporter = model, buffers, backend, reporter
         self._tables, self._inputs = buffers.tables, buffers.inputs.samples
+        self._group = model.context.group
         self._ops, most = model.context.ops, buffers.buckets.samples[-1]
         self._records = Records(self._tables, most, model.architecture.vocabulary)
 
@@ -51,8 +53,12 @@ class Sampler:
             self._reporter.report(pending, int(flat.order[at]), request, row, start, tokens)
 
     def precompile(self) -> None:
+        """NCCL also connects the ranks for a kind of collective when they first make one."""
         for stages in EVERY_KIND:
             self._run(1, stages)
+            divided = [n for n in self._buffers.buckets.samples if self._divides(n, stages)]
+            for count in divided[:1]:
+                self._run(count, stages)
 
     def calls(self) -> Iterator[Call]:
         plain = [stages for stages in EVERY_KIND if not (stages.adjusts or stages.scores)]
@@ -87,27 +93,42 @@ class Sampler:
         taken = ((place, next(left[i], None)) for place, i in enumerate(indices) if i in left)
         return {place: mask for place, mask in taken if mask is not None}
 
+    def _divides(self, count: int, stages: Stages) -> bool:
+        """Whether each rank samples an equal part of the rows, and is sent only their logits.
+        Logprobs would then be on several ranks."""
+        ranks = self._group.shard.size
+        return ranks > 1 and count % ranks == 0 and not stages.scores
+
     def _run(self, count: int, stages: Stages) -> None:
         """Reads nothing from the host, so a graph can hold it."""
         inputs, records, tables = self._inputs, self._records, self._tables
+        divided, shard = self._divides(count, stages), self._group.shard
+
+        def own(rows: Tensor) -> Tensor:
+            # A copy, since Triton compiles again for a pointer that is not 16-byte aligned.
+            return rows[:count].chunk(shard.size)[shard.rank].clone() if divided else rows[:count]
+
         targets, starts = inputs.targets[:count], records.starts(count)
         hidden = self._buffers.hidden.index_select(0, inputs.sources[:count])
-        raw = logits = self._model.logits(hidden)
+        raw = logits = self._model.logits(hidden, divided)
         if stages.adjusts:
             logits = raw.clone() if stages.scores else raw
             # The device's table already holds the token that is still in flight, and the drafts.
-            history = History(tables.tokens.view(-1), targets, tables.row_tokens)
-            self._ops.adjustments.adjust(logits, history, records.words, starts.adjustments)
-            self._ops.adjustments.mask(logits, records.words, starts.masks)
-        draws = Draws(inputs.settings[:count], inputs.counters[:count])
+            history = History(tables.tokens.view(-1), own(targets), tables.row_tokens)
+            self._ops.adjustments.adjust(logits, history, records.words, own(starts.adjustments))
+            self._ops.adjustments.mask(logits, records.words, own(starts.masks))
+        draws = Draws(own(inputs.settings), own(inputs.counters))
         if stages.filters:
             tokens, cutoffs = self.backend.filter_and_draw(logits, draws)
         else:
             tokens, cutoffs = self.backend.draw(logits, draws, None), None
+        if divided:
+            tokens = self._group.all_gather(tokens).flatten()
         tables.tokens.view(-1).scatter_(0, targets, tokens)
         self._buffers.outbox.send(tokens, inputs.slot)
         if stages.scores:
-            sampled, places = Sampled(raw, logits, cutoffs, tokens), starts.results
-            self._ops.logprobs.score(
-                sampled, records.words, starts.logprobs, places, records.results
+            sampled, asked = (
+                Sampled(raw, logits, cutoffs, tokens),
+                (starts.logprobs, starts.results),
             )
+            self._ops.logprobs.score(sampled, records.words, *asked, records.results)
