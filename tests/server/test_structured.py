@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.server.conftest import LONG_CONTEXT
 from tests.server.routes import CHAT, ask, every_route
 from tests.server.test_openai import chat
 from tests.support.server import Server, assert_refused
@@ -213,3 +214,17 @@ def test_bad_tools(tiny, fields, name):
         "tool_choice": "required",
     }
     assert_refused(tiny.post(CHAT, body | fields), name)
+
+
+def test_drafts_change_no_forced_call(tiny, to_the_point, checkpoints):
+    def calls(server):
+        reply = chat(
+            server, tools=TOOLS, tool_choice="required", logit_bias=to_the_point, n=4, seed=0
+        )
+        made = (choice.message.tool_calls for choice in reply.choices)
+        return [[call.function for call in each] for each in made], reply.usage.completion_tokens
+
+    drafts = ("speculative=ngram", "speculative.adaptive=false", *LONG_CONTEXT)
+    with Server(f"model.path={checkpoints('qwen3_moe')}", *drafts) as server:
+        assert calls(server.ready()) == calls(tiny)
+        assert server.metrics()["accepted_tokens_total"] > 20
