@@ -131,20 +131,33 @@ def our_blocks(engine, prompts, monkeypatch):
     return passes
 
 
-def test_logits_equal_those_of_transformers_generator(target, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["muse_glimmer", "qwen3_5_moe_text"])
+def test_logits_equal_those_of_transformers_generator(checkpoints, family, tmp_path, monkeypatch):
+    """One model norms its embeddings, but not for the draft; the other has recurrent layers."""
     from transformers import GenerationConfig
     from transformers.generation.candidate_generator import DFlashTokenCandidateGenerator
 
+    target = checkpoints(family)
+    if family == "muse_glimmer":
+        layers = {
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", *["full_attention"] * 2],
+        }
+        target = write_checkpoint(family, tmp_path / "model", **layers)
     model, draft = reference_model(target), assistant(sliding_window=512)
     parts = (draft, model.get_input_embeddings(), model.lm_head, GenerationConfig(max_length=512))
     engine = start(*saved(draft, target, tmp_path))
-    for tokens, found in our_blocks(engine, random_prompts(270, 3), monkeypatch):
+    for tokens, found in our_blocks(engine, random_prompts(259, 3), monkeypatch):
         ids = torch.tensor([tokens])
         inputs = {"position_ids": torch.arange(len(tokens))[None], "attention_mask": None}
         with torch.no_grad():
             outputs = model(ids[:, :-1], output_hidden_states=True)
             generator = DFlashTokenCandidateGenerator(*parts)
             _, expected = generator.get_candidates(ids, inputs, outputs, False, 0)
+        if (
+            family == "muse_glimmer"
+        ):  # the generator leaves out the gain and cap of the model's head
+            expected = 6 * torch.tanh(0.8 * expected / 6)
         torch.testing.assert_close(found, expected[0], atol=1e-3, rtol=0)
 
 
