@@ -4,7 +4,7 @@ import pkgutil
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ from framework.arithmetic import cdiv
 from framework.config.schema import AllReduce, Eviction, QueueOrder, Routing, WritePolicy
 from framework.control import ExpertCounts
 from framework.planner.storage import Storage
-from framework.spec.wrappers import DECODER
+from framework.spec.wrappers import DECODER, HEAD
 
 UNQUANTIZED = "none"
 
@@ -60,13 +60,17 @@ class Quantization(Struct, frozen=True, kw_only=True):
     mixed: tuple[tuple[str, Backend], ...] = ()  # the same, for those stored in another format
     prefix: str = DECODER  # of those names
     modules: tuple[tuple[str, Backend], ...] = ()  # the user's patterns, with their formats
+    head: Backend = PLAIN  # which `name` does not reach
 
     @property
     def formats(self) -> list[Backend]:
         others = (format for _, format in (*self.modules, *self.mixed))
-        return [Backend(self.name, self.target, self.options), *others]
+        head = [self.head] * (self.head != PLAIN)
+        return [Backend(self.name, self.target, self.options), *others, *head]
 
     def format_of(self, projection: Projection) -> Backend:
+        if projection.name == HEAD:
+            return self.head
         return self.format_named(projection.name) if projection.quantizable else PLAIN
 
     def format_named(self, module: str) -> Backend:
@@ -99,9 +103,17 @@ class CacheGroupPlan(Struct, frozen=True):
         return min(blocks, cdiv(self.window, page_size) + cdiv(chunk, page_size) + 2)
 
 
+class CacheScales(NamedTuple):
+    """A layer's keys and values are its FP8 cache's entries times these."""
+
+    keys: float = 1.0
+    values: float = 1.0
+
+
 class CachePlan(Struct, frozen=True, kw_only=True):
     reuse_prefixes: bool
     fp8: bool = False  # otherwise keys and values have the model's dtype
+    scales: dict[str, CacheScales] = {}  # by layer; a rank reads them from the checkpoint
     page_size: int
     pool_tokens: int | None  # whole pages; None takes what `memory_fraction` leaves on a GPU
     eviction: Eviction = "lru"
