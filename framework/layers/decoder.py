@@ -64,17 +64,17 @@ class Decoder(Composite):
             *(norm for boundary in self._boundaries for norm in boundary.parts),
         ]
 
-    def embed(self, ids: Tensor, supplied: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, supplied: Tensor, normed: bool = True) -> Tensor:
         """In a later stage, `supplied` holds the residual of the stage before."""
         if not (self.architecture.has_embedding and self._embedding):
             return supplied[: len(ids)].clone()
         gain = self.architecture.embedding_gain
         supplied_gain = gain if self.architecture.scales_given_embeddings else 1.0
         embedded = self._embedding.look_up(ids, supplied, gain, supplied_gain)
-        if self._embedding_norm is None:
+        if self._embedding_norm is None or not normed:
             return embedded
-        normed = self._embedding_norm(embedded[:, None]).operand("plain")
-        return torch.where((ids == SUPPLIED)[:, None], embedded, normed)
+        looked_up = self._embedding_norm(embedded[:, None]).operand("plain")
+        return torch.where((ids == SUPPLIED)[:, None], embedded, looked_up)
 
     def forward(
         self,
@@ -123,10 +123,10 @@ class Decoder(Composite):
         partials = branch(x, batch._replace(residual=residual))
         self._boundaries[-1](partials, residual, out=out)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [tokens, vocabulary], whole on every rank."""
+    def logits(self, hidden: Tensor, divided: bool = False) -> Tensor:
+        """As `VocabularyTable.logits`."""
         assert self._head, "only the last stage has the head"
-        architecture, scores = self.architecture, self._head.logits(hidden)
+        architecture, scores = self.architecture, self._head.logits(hidden, divided)
         if architecture.logit_gain != 1:
             scores *= architecture.logit_gain
         if cap := architecture.logit_soft_cap:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from framework import hub
-from framework.architecture import Architecture, Draft
+from framework.architecture import Architecture, DraftSpec
 from framework.checkpoint import METADATA, read_json, read_optional, stored_tensors
 from framework.errors import CheckpointError, PartitaError
 from framework.spec.pooler import MODULES
@@ -40,7 +40,7 @@ def as_running(values: dict[str, Any], running: dict[str, Any]) -> dict[str, Any
 
 
 def module_files(
-    path: str, folder: Path, architecture: Architecture | Draft
+    path: str, folder: Path, architecture: Architecture | DraftSpec
 ) -> Iterator[tuple[str, Path]]:
     """The weights of the pooler's own modules, each with what its tensors' names begin with."""
     pooler = architecture.pooler if isinstance(architecture, Architecture) else None
