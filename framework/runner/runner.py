@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from framework.layers.context import Batch
 from framework.layers.decoder import Decoder
@@ -56,6 +57,9 @@ class Runner:
             hook.after_sample(flat, pending)
         return pending.seal(self.device)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return {index: own for hook in self.hooks for index, own in hook.drafts().items()}
+
     def run_model(self, shape: StepShape, only: Sequence[int] | None = None) -> None:
         """The forward pass over whatever the input buffer holds."""
         buffers = self.buffers
@@ -80,7 +84,7 @@ class Runner:
         tables = self.buffers.tables
         if idle := not step.rows:
             rows = [tables.padding_row]
-            step = Step(rows=rows, starts=[0], counts=[1], samples=[False], agreed=step.agreed)
+            step = structs.replace(step, rows=rows, starts=[0], counts=[1], samples=[False])
         sequences, order = arrange(step, tables)
         shape = StepShape(sum(step.counts), sequences.decodes < len(order))
         if step.agreed:  # all ranks use one dispatcher, and most want as many tokens from each

@@ -18,8 +18,13 @@ class Constraint(Protocol):
     mask: bytes  # the tokens that may come next
     complete: bool  # satisfied, and nothing more can follow
     error: str | None
+    seconds: float  # that a token has taken lately
 
     def advance(self, token: int) -> None: ...
+
+    def masks_along(self, tokens: list[int]) -> list[bytes]:
+        """Without advancing: `mask`, then the one after each of `tokens`, for as long as the
+        reply could go on that way."""
 
 
 @lru_cache(maxsize=64)
@@ -82,11 +87,8 @@ class Sequence:
 
     @property
     def may_draft(self) -> bool:
-        """Not while the host must know each position: for a mask, for experts or `min_tokens`."""
-        request = self.request
-        if self.constraint or request.return_experts:
-            return False
-        return len(self.tokens) - len(request.prompt) >= request.min_tokens
+        """Experts are reported by position, which the host must then know."""
+        return not self.request.return_experts
 
     def update_keys(self) -> None:
         """Give the page table a cache key for each known token."""

@@ -99,6 +99,7 @@ def _attention_shape(spec: Paged, context: Context, plan: Plan) -> AttentionShap
         max_sequences=plan.max_decodes,
         dtype=context.dtype,
         fp8=plan.cache.fp8,
+        max_len=plan.max_len,
         loose=plan.speculation is not None,
         window=spec.window if spec.window and spec.window < plan.max_len else None,
         top_k=spec.top_k,
@@ -144,6 +145,7 @@ class StepCaches:
         self._state_sections: Sections | None = None
         self.await_plane: Callable[[int], None] | None = None  # while the host tier fills them
         self.rope_shifts: RopeShifts | None = None
+        self.seen_up_to = positions  # the last position that each token attends to
         # From a backend's attention and its page table to what the layers get.
         self.amend: Callable[[AttentionMetadata, Tensor], AttentionMetadata] | None = None
 
@@ -232,7 +234,7 @@ class StepCaches:
         assert self._buffer is not None
         own = self._buffer[self._metadata.sections(self._shape)[section]]
         backend: AttentionBackend = self._metadata.backends[section]
-        return backend.bind(self._shape, own, self._positions, table)
+        return backend.bind(self._shape, own, self.seen_up_to, table)
 
     def _lookup(self, key: TableKey) -> Lookup:
         return Lookup(self._rows, self._positions, self._tables.pages[key], self._tables.page_size)
