@@ -5,12 +5,12 @@ from dataclasses import replace
 from framework.architecture import (
     Architecture,
     Block,
-    ClampedMlp,
     CompressedAttention,
     Compressor,
     EntryIndexer,
     HyperConnection,
     LayerSpec,
+    Mlp,
     ModelConfig,
     Rope,
     Routing,
@@ -154,7 +154,8 @@ def attention(config: ModelConfig, prefix: str, kind: str) -> CompressedAttentio
 
 
 def experts(config: ModelConfig, prefix: str, hashed: bool) -> SoftplusMoe:
-    shared = ClampedMlp(
+    shared = Mlp(
+        activation="clamped_silu",
         name=f"{prefix}.ffn.shared_experts",
         hidden=config.size("hidden_size"),
         width=config.size("moe_intermediate_size"),
@@ -164,6 +165,7 @@ def experts(config: ModelConfig, prefix: str, hashed: bool) -> SoftplusMoe:
     if top_k > count:
         config.refuse("num_experts_per_tok", f"at most the {count} experts")
     return SoftplusMoe(
+        activation="clamped_silu",
         name=f"{prefix}.ffn",
         hidden=shared.hidden,
         width=shared.width,

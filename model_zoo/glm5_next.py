@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from framework.architecture import (
     Architecture,
-    ClampedMlp,
-    ClampedMoe,
     KimiDelta,
     MeanOfStreams,
+    Mlp,
     ModelConfig,
+    Moe,
     PooledAttention,
     PooledIndexer,
     Rope,
@@ -133,14 +133,15 @@ def attention(config: ModelConfig, name: str) -> PooledAttention:
     )
 
 
-def mlp(config: ModelConfig, name: str) -> ClampedMlp:
+def mlp(config: ModelConfig, name: str) -> Mlp:
     hidden, width = config.size("hidden_size"), config.size("intermediate_size")
-    return ClampedMlp(name=name, hidden=hidden, width=width)
+    return Mlp(name=name, hidden=hidden, width=width, activation="clamped_silu")
 
 
-def experts(config: ModelConfig, name: str) -> ClampedMoe:
+def experts(config: ModelConfig, name: str) -> Moe:
     width, shared = config.size("moe_intermediate_size"), mlp(config, f"{name}.shared_experts")
-    return ClampedMoe(
+    return Moe(
+        activation="clamped_silu",
         name=name,
         hidden=shared.hidden,
         width=width,

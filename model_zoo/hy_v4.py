@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from framework.architecture import (
     Architecture,
-    ClampedMoe,
     GatedSparseAttention,
     LayerSpec,
     ModelConfig,
@@ -76,7 +75,7 @@ def _has_indexers(config: ModelConfig) -> list[bool]:
 def _variant(config: ModelConfig, branch: LayerSpec) -> LayerSpec:
     """Only the routed experts are clamped."""
     if isinstance(branch, Moe):
-        return ClampedMoe(**vars(replace(branch, activation="clamped_silu")))
+        return replace(branch, activation="clamped_silu")
     if not isinstance(branch, SparseAttention):
         return branch
     rope, indexer = branch.rope, branch.indexer

@@ -14,7 +14,6 @@ from framework.layers.attention.spec import (
     WideNormAttention,
 )
 from framework.layers.block_sparse.spec import BlockSparseAttention
-from framework.layers.clamped.spec import ClampedMlp, ClampedMoe
 from framework.layers.compressed_attention.spec import (
     CompressedAttention,
     Compressor,
@@ -71,8 +70,6 @@ __all__ = [
     "Block",
     "BlockDraft",
     "BlockSparseAttention",
-    "ClampedMlp",
-    "ClampedMoe",
     "CompressedAttention",
     "Compressor",
     "Connection",

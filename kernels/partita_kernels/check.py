@@ -48,7 +48,6 @@ ROW_KERNELS = {
     "activation": ("gate_heads",),
     "adjustments": ("adjust",),
     "block_sparse": ("attend_groups",),
-    "clamped_silu": ("gated",),
     "compressed_attention": (
         "rotate_heads",
         "norm_rope_and_store",

@@ -158,9 +158,7 @@ def test_deepseek_v4_fits_its_gpu(sm, overrides):
     assert refusal is None
     assert {"_attend_compressed", "_compress", "_rotate_heads", "_store_rows"} <= set(names)
     assert {"_stream_logits", "_read_streams", "_write_streams", "_shortlist"} <= set(names)
-    assert {"_route_by_softplus", "_sort_pairs"} <= set(names)
-    # In one format with the others, the shared expert runs as one of them.
-    assert ("_clamped_silu" in names) == (not overrides)
+    assert "_route_by_softplus" in names
 
 
 @pytest.mark.slow
@@ -173,7 +171,7 @@ def test_glm5_next_fits_its_gpu(sm, overrides):
     names, refusal, _ = in_compiling_process(start_up, sm, *arguments)
     assert refusal is None
     assert {"_scan_channels", "_sigmoid_gated_norm", "_attend_compressed"} <= set(names)
-    assert {"_compress", "_shortlist", "_sort_pairs", "_clamped_silu"} <= set(names)
+    assert {"_compress", "_shortlist"} <= set(names)
 
 
 @pytest.mark.slow

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from partita_kernels.clamped_silu import experts as clamped_experts
-from partita_kernels.clamped_silu import fused as clamped
-from partita_kernels.clamped_silu import reference as clamped_reference
+from partita_kernels.activation import fused as activation
+from partita_kernels.activation import reference as activation_reference
+from partita_kernels.activation_quant.reference import quantize
 from partita_kernels.compressed_attention import fused, reference
 from partita_kernels.compressed_attention.reference import Lines
 from partita_kernels.indexer.reference import Lookup
+from partita_kernels.moe import fused as moe
 from partita_kernels.moe import reference as moe_reference
-from partita_kernels.operands import Activations
 from partita_kernels.routing.reference import NO_EXPERT, Rule
 from partita_kernels.softplus_routing import fused as routing
 from partita_kernels.softplus_routing import reference as routing_reference
@@ -137,7 +137,8 @@ def test_a_table_that_repeats_an_expert_counts_it_again():
 
 def test_the_activation_is_clamped(device, dtype):
     x = (12 * torch.randn(9, 2 * 530)).to(dtype)
-    assert_close(clamped.gated(x), clamped_reference.gated(x), TOLERANCES[dtype])
+    found, expected = (each.gated(x, "clamped_silu") for each in (activation, activation_reference))
+    assert_close(found, expected, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
@@ -150,10 +151,16 @@ def test_clamped_experts(device, tokens, encoding, width):
     down = random_matrix(encoding, torch.float32, [144], width, (3,))
     ids = torch.rand(tokens, 3).argsort(1)[:, :2].int().contiguous()
     ids[-1, 0] = NO_EXPERT
-    inputs = Activations(9 * torch.randn(tokens, 144)), ids, torch.rand(tokens, 2), gate_up, down
+    inputs = (
+        quantize(9 * torch.randn(tokens, 144), encoding),
+        ids,
+        torch.rand(tokens, 2),
+        gate_up,
+        down,
+    )
     found, expected = (
         backend.run_experts(*inputs, "clamped_silu", True).sum(1)
-        for backend in (clamped_experts, moe_reference)
+        for backend in (moe, moe_reference)
     )
     # The two sides may round a few values to different codes.
     assert_close(found, expected, EXACT + CODE_ERRORS[encoding])

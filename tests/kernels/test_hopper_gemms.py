@@ -1,11 +1,11 @@
-"""The `fp8_block` GEMMs in Gluon. The interpreter cannot run it, so these need the GPU."""
+"""The 8-bit GEMMs in Gluon. The interpreter cannot run it, so these need the GPU."""
 
 import pytest
 import torch
 
 from partita_kernels.activation_quant.reference import dequantize, quantize
 from partita_kernels.gemm import fused, reference
-from partita_kernels.gemm.choice import dense_kernel, expert_kernel
+from partita_kernels.gemm.choice import dense_kernel, expert_kernel, pipelines_by_channel
 from partita_kernels.gpu import current_gpu
 from partita_kernels.moe import fused as moe
 from partita_kernels.moe import reference as moe_reference
@@ -90,3 +90,34 @@ def test_a_step_of_padding_alone_ends():
     down = random_matrix("fp8_group", torch.bfloat16, [1024], 384, experts=(70,))
     x, ids = quantize(torch.randn(25, 1024), "fp8_group"), torch.full((25, 6), NO_EXPERT).int()
     assert not moe.run_experts(x, ids, torch.ones(25, 6), gate_up, down, "silu", True).any()
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8"])
+@pytest.mark.parametrize("parts", [[1408, 1408], [2112], [2960]])
+def test_dense_by_channel(encoding, parts):
+    dtype, tokens = torch.bfloat16, 1300
+    weight = random_matrix(encoding, dtype, parts, 1152)
+    x = quantize((torch.randn(tokens, 1152) * torch.rand(tokens, 1)).to(dtype), encoding)
+    assert dense_kernel(tokens, weight, "whole") == "pipeline"
+    expected = reference.linear_partials(x, weight, precise=True)[:, 0]
+    assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
+    gated = reference.gated(expected, "clamped_swiglu")
+    assert_close(fused.gated_linear(x, weight, None, "clamped_swiglu"), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8"])
+def test_experts_by_channel(encoding):
+    dtype, experts, tokens = torch.bfloat16, 11, 1500
+    gate_up = random_matrix(encoding, dtype, [1152, 1152], 1280, experts=(experts,))
+    down = random_matrix(encoding, dtype, [1280], 1152, experts=(experts,))
+    assert all(pipelines_by_channel(3 * tokens, each) for each in (gate_up, down))
+    ids = torch.multinomial(torch.logspace(-4, 0, experts).expand(tokens, -1), 3).int()
+    ids[::7, 2] = NO_EXPERT
+    x = quantize(torch.randn(tokens, 1280).to(dtype), encoding)
+    inputs = x, ids, torch.rand(tokens, 3), gate_up
+    exact_down = Matrix((down.values.float() * down.scales).to(dtype), dtype)
+    found = moe.run_experts(*inputs, down, "silu", True).float().sum(1)
+    expected, exact = (
+        moe_reference.run_experts(*inputs, each, "silu", True).sum(1) for each in (down, exact_down)
+    )
+    assert_no_worse(found, expected, exact, TOLERANCES[dtype])

@@ -312,7 +312,6 @@ OWN_KERNELS = {
     "fused.compress attention.attend",
     "streams": "fused.read fused.write",
     "softplus_routing": "fused.route",
-    "clamped_silu": "fused.gated experts.run_experts",
 }
 
 

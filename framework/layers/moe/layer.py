@@ -75,7 +75,6 @@ def _split_experts(spec: Moe, context: Context, shared: int) -> Experts:
 class MoeLayer(Layer):
     keep_plain = True  # for the router
     router_class: Callable[..., Router] = Router
-    shared_class: Callable[..., MlpLayer] = MlpLayer
 
     def __init__(self, spec: Moe, context: Context) -> None:
         self._spec, self._ops, self._dtype, self.moe = spec, context.ops, context.dtype, self
@@ -87,9 +86,7 @@ class MoeLayer(Layer):
         self._experts = (
             self.parallel.own if self.parallel else _split_experts(spec, context, shared)
         )
-        self._shared = (
-            self.shared_class(spec.shared, context) if spec.shared and not shared else None
-        )
+        self._shared = MlpLayer(spec.shared, context) if spec.shared and not shared else None
         self._latent = [Linear(context, projection) for projection in spec.latent_projections]
         self.parts = list(filter(None, (self.router, self._experts, self._shared, *self._latent)))
         first = self._latent[0] if self._latent else self._experts.gate_up

@@ -120,7 +120,7 @@ class Moe(LayerSpec):
 
     @property
     def mechanisms(self) -> set[str]:
-        used = {"expert_biases": self.bias, "clamped_swiglu": self.activation == "clamped_swiglu"}
+        used = {"expert_biases": self.bias, self.activation: self.activation.startswith("clamped")}
         return {name for name, value in used.items() if value}
 
     @property

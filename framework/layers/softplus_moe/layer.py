@@ -2,9 +2,8 @@ import torch
 from torch import Tensor
 
 from framework.errors import CheckpointError
-from framework.layers.clamped.layer import ClampedMoeLayer
 from framework.layers.context import Batch, Context
-from framework.layers.moe.layer import Router
+from framework.layers.moe.layer import MoeLayer, Router
 from framework.layers.softplus_moe.spec import SoftplusMoe
 from framework.spec.tensors import Vector
 from framework.weights.source import Source
@@ -50,7 +49,7 @@ class SoftplusRouter(Router):
         return weights, partials
 
 
-class SoftplusMoeLayer(ClampedMoeLayer):
+class SoftplusMoeLayer(MoeLayer):
     router_class = SoftplusRouter
 
     def __init__(self, spec: SoftplusMoe, context: Context) -> None:

@@ -2,12 +2,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from framework.layers.clamped.spec import ClampedMoe
+from framework.layers.moe.spec import Moe
 from framework.spec.tensors import Vector, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftplusMoe(ClampedMoe):
+class SoftplusMoe(Moe):
     """An expert's score is sqrt(softplus(logit))."""
 
     layer: ClassVar[str] = "framework.layers.softplus_moe.layer.SoftplusMoeLayer"

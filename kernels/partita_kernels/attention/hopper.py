@@ -435,7 +435,7 @@ def pipelined_flash(
     OVERLAP: gl.constexpr,
 ) -> None:
     KIND: gl.constexpr = gl.float16 if V.halved else keys.dtype
-    rings = _ring(KIND, STAGES, V.key_dim, V), _ring(KIND, STAGES, V.key_dim, V)
+    rings = _ring(KIND, STAGES, V.key_dim, V), _ring(KIND, STAGES, V.key_dim, V)  # type: tuple
     if V.rope_dim > 0:
         rings += (_ring(KIND, STAGES, V.rope_dim, V),)
     work = (items, gl.load(used) * V.blocks)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.activation.fused import activate, gated
-from partita_kernels.activation.reference import CLAMPED
+from partita_kernels.activation.reference import CLAMPED, CLAMPED_SILU
 from partita_kernels.launch import await_inputs, few_rows, invariant, launch
 from partita_kernels.lora import interface
 from partita_kernels.lora.interface import Factors, LoraBackend, Segments, tile_tokens
@@ -147,7 +147,7 @@ def _expand(
 def add_deltas(
     y: Tensor, x: Tensor, factors: Factors, segments: Segments, activation: str | None = None
 ) -> Tensor:
-    if activation == CLAMPED:  # `_expand` cannot clamp
+    if activation in (CLAMPED, CLAMPED_SILU):  # `_expand` cannot clamp
         return gated(add_deltas(y, x, factors, segments), activation)
     assert x.is_contiguous() and y.stride(1) == 1
     (slots, parts, rank, inputs), tokens = factors.down.shape, len(x)
