@@ -18,6 +18,7 @@ from framework.architecture import (
 from model_zoo import llama, qwen2_moe, qwen3_5
 
 IS_RECURRENT = {"linear_attention": True, "full_attention": False, "indexed_attention": False}
+IS_RECURRENT |= {"qwen_sparse_attention": False}  # as transformers 5.17 saves it
 RECURRENCES = {"silu": GatedDelta, "sigmoid": SigmoidGatedDelta}  # by the gate on their output
 MOST_REACH = 15  # earlier tokens, in a convolution
 MOST_ROWS = 2**32  # of a head; the search for its prime grows with this

@@ -24,7 +24,7 @@ from framework.spec.pooler import MODULES
 from framework.spec.tensors import DTYPE_BYTES
 
 UNUSED = Backend("none", "")
-BATCH_TOKENS = {"cuda": 16384, "cpu": 2048}
+BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 RUNNING = {"cuda": 2048, "cpu": 128}  # rows stay taken while their steps are in flight
 CONTEXT_BYTES = GIB * 3 // 4
 

@@ -101,7 +101,8 @@ def test_what_cannot_be_held_is_refused(checkpoints, family, format, cause):
 
 @pytest.mark.parametrize("format", ["w4a16", "fp8_block"])
 def test_the_triton_kernels_give_float32_logits(checkpoints, device, format):
-    plan = plan_for(checkpoints("llama"), f"quant.modules.{format}=[lm_head]", "dtype=float16")
+    with torch.device("cpu"):
+        plan = plan_for(checkpoints("llama"), f"quant.modules.{format}=[lm_head]", "dtype=float16")
     place = torch.get_default_device()
     model = build_model(plan, place, Group())
     contexts = (replace(model.context, ops=TritonOps()), model.context)

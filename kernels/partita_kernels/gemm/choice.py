@@ -37,7 +37,9 @@ def _suits_channels(weight: Matrix, may_be_ragged: bool) -> bool:
 def pipelines_by_channel(pairs: int, weight: Matrix) -> bool:
     """For one GEMM of the experts, which `expert_kernel` has left to the tiles."""
     busy = pairs >= LEAST_PIPELINED_PAIRS * len(weight.values)
-    return busy and not invariant() and weight.bias is None and _suits_channels(weight, False)
+    tall = weight.values.shape[1] >= 8 * GROUP  # or the gathered tokens come from memory each time
+    usual = not invariant() and weight.bias is None
+    return busy and tall and usual and _suits_channels(weight, may_be_ragged=False)
 
 
 def resident_splits(weight: Matrix, kind: Kind) -> int:

@@ -43,6 +43,7 @@ class _Search(_Head):
     least_span: int  # of a split; a multiple of `keys`, and at least `top_k`
     splits: int
     block: int  # list entries at once
+    held: int  # and in registers
 
 
 # Grid: (T,). `keys` is [T, dim] and `cache` [slots, dim], both contiguous.
@@ -169,7 +170,16 @@ def _shortlist(
                 stop = tl.minimum(start + S.round_keys, end)
                 _score(asking, cached, start, stop, ranks + held, ids + held, S)
                 tl.debug_barrier()
-                keep_best(ranks, ids, held + stop - start, best_ranks, best_ids, S.top_k, S.block)
+                keep_best(
+                    ranks,
+                    ids,
+                    held + stop - start,
+                    best_ranks,
+                    best_ids,
+                    S.top_k,
+                    S.block,
+                    S.held,
+                )
                 tl.debug_barrier()
 
 
@@ -193,7 +203,7 @@ def _merge_shortlists(
         first, span = _shortlists_of(token, length, split_tokens, S)
         count = length // span * S.top_k + tl.minimum(length % span, S.top_k)
         ranks, ids = listed_ranks + first * S.top_k, listed_ids + first * S.top_k
-        keep_best(ranks, ids, count, None, chosen, S.top_k, BLOCK)
+        keep_best(ranks, ids, count, None, chosen, S.top_k, BLOCK, 4 * BLOCK)
     else:
         for entry in range(0, S.top_k, BLOCK):
             places = entry + tl.arange(0, BLOCK)
@@ -266,6 +276,10 @@ def choose(
     programs = min(PROGRAMS, shortlists)
     keys, stages = _tiles(padded_width(dim), queries.itemsize, programs)
     round_keys = cdiv((ROOM - 1) * top_k, keys) * keys
+    block, alone = (
+        min(2048, triton.next_power_of_2(top_k + round_keys)),
+        programs <= current_gpu().sms,
+    )
     search = _Search(
         dim=dim,
         width=padded_width(dim),
@@ -279,7 +293,8 @@ def choose(
         round_keys=round_keys,
         least_span=cdiv(2 * top_k, keys) * keys,
         splits=SPLITS,
-        block=min(2048, triton.next_power_of_2(top_k + round_keys)),
+        block=block,
+        held=block * (4 if alone else 1),
     )
 
     def integers(*shape: int) -> Tensor:
@@ -290,7 +305,7 @@ def choose(
     tensors = (queries, weights, angles, cache, *lookup[:3], scratch, *listed)
     numbers = (lookup.pages.stride(0), weights.shape[1], split_tokens, shortlists)
     launch(_shortlist, (programs,), *tensors, *numbers, search, num_warps=8, num_stages=stages)
-    block, warps = (2 * search.block, 16) if few_rows(tokens) else (search.block // 2, 4)
+    block, warps = (4 * search.block, 16) if few_rows(tokens) else (search.block // 2, 4)
     merged = (lookup.positions, *listed, chosen, split_tokens)
     launch(_merge_shortlists, (tokens,), *merged, block, search, num_warps=warps)
     return chosen

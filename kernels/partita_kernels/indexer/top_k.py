@@ -15,18 +15,22 @@ def ranks_of(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _threshold(
-    ranks: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    ranks: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr, HELD: tl.constexpr
 ) -> tl.tuple:
     """The lowest rank to keep, found by bisection, and how many that equal it may stay."""
-    lanes = tl.arange(0, BLOCK)
+    lanes, first_lanes = tl.arange(0, BLOCK), tl.arange(0, HELD)
+    held = tl.load(ranks + first_lanes, (first_lanes < count) & (count > TOP_K), LOWEST)
     floor, step = tl.full((), LOWEST, tl.int64), tl.full((), 2**31, tl.int64)
     reached, above = count, tl.full((), 0, tl.int32)
     while (step > 0) & (reached > TOP_K):
-        trial, tally = (floor + step).to(tl.int32), tl.zeros((BLOCK,), tl.int32)
-        for first in range(0, count, BLOCK):
-            rank = tl.load(ranks + first + lanes, first + lanes < count, LOWEST)
-            tally += (rank >= trial).to(tl.int32)
-        found = tl.sum(tally)
+        trial = (floor + step).to(tl.int32)
+        found = tl.sum((held >= trial).to(tl.int32))
+        if count > HELD:
+            tally = tl.zeros((BLOCK,), tl.int32)
+            for first in range(HELD, count, BLOCK):
+                rank = tl.load(ranks + first + lanes, first + lanes < count, LOWEST)
+                tally += (rank >= trial).to(tl.int32)
+            found += tl.sum(tally)
         enough = found >= TOP_K
         floor = tl.where(enough, floor + step, floor)
         reached, above = tl.where(enough, found, reached), tl.where(enough, above, found)
@@ -43,12 +47,14 @@ def keep_best(
     kept_ids: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    HELD: tl.constexpr = None,
 ) -> None:
     """Copy the min(count, TOP_K) entries of highest rank, in their order; the first of equals.
 
     `kept_ranks` may be None. The lists must not overlap, and BLOCK is less than 2**15.
+    The first HELD ranks, or else BLOCK, stay in registers for the search.
     """
-    floor, most_ties = _threshold(ranks, count, TOP_K, BLOCK)
+    floor, most_ties = _threshold(ranks, count, TOP_K, BLOCK, BLOCK if HELD is None else HELD)
     lanes = tl.arange(0, BLOCK)
     higher, ties = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for first in range(0, count, BLOCK):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from partita_kernels.activation.fused import sigmoid
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.recurrent.interface import States, Work
+from partita_kernels.recurrent.interface import States, Work, chunk_tokens
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
-DECODE_TILE, CHUNK_TILE = (1, 512, 1), (8, 256, 1)  # tokens, channels and stages
+SPARE_CHUNKS = 32
 
 
 @dataclass(frozen=True)
@@ -42,32 +42,13 @@ def _with_history(
     return filled
 
 
-# As `reference.convolve`, for a list of decodes or of chunks.
-#
-# Grid: (entries, cdiv(channels, block)). Only a sequence's first entry reads its history, and
-# that one also writes it, so programs never race. It is read while the kernel before still runs.
-# Every token adds its taps in one order.
-@triton.jit(do_not_specialize=PLACE)
-def _convolve(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    entries: tl.tensor,
-    slab: tl.tensor,
-    table: tl.tensor,
-    pages: tl.tensor,
-    first_plane: tl.tensor,
-    offset: tl.tensor,
-    V: tl.constexpr,
-    OVERLAP: tl.constexpr,
+@triton.jit
+def _convolve_entry(
+    entry: tl.tuple, tensors: tl.tuple, place: tl.tuple, V: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
     PAST: tl.constexpr = V.taps - 1
-    row, first, count, kept = load_entry(entries, tl.program_id(0))
-    if count == 0:
-        await_inputs(OVERLAP)
-        return
-    place = slab, table, pages, first_plane, offset
+    row, first, count, kept = entry
+    x, weight, bias, out = tensors
     base, lanes = tl.program_id(1) * V.block, tl.arange(0, V.block)[None, :]
     channels, inside = base + lanes, base + lanes < V.channels
     places, history, factors = (), (), ()  # type: tuple, tuple, tuple
@@ -107,30 +88,50 @@ def _convolve(
             tl.store(places[age], latest[age], inside)
 
 
+# As `reference.convolve`, for a list of decodes or of chunks.
+#
+# Grid: (any, cdiv(channels, block)). Only a sequence's first entry reads its history, and
+# that one also writes it, so programs never race. It is read while the kernel before still runs.
+# Every token adds its taps in one order.
+@triton.jit(do_not_specialize=["length", *PLACE])
+def _convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    entries: tl.tensor,
+    length: tl.tensor,
+    slab: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,
+    first_plane: tl.tensor,
+    offset: tl.tensor,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    place = slab, table, pages, first_plane, offset
+    for index in tl.range(tl.program_id(0), length, tl.num_programs(0), disable_licm=True):
+        entry = load_entry(entries, index)
+        if entry[2] > 0:
+            _convolve_entry(entry, (x, weight, bias, out), place, V, OVERLAP)
+    await_inputs(OVERLAP)
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: States, work: Work) -> Tensor:
     assert x.stride(1) == 1 and weight.is_contiguous() and history.slab.dtype == x.dtype
     taps, channels = weight.shape
     out = x.new_empty(x.shape)
-    for entries, (tokens, block, stages) in (
-        (work.decodes, DECODE_TILE),
-        (work.chunks, CHUNK_TILE),
-    ):
-        if entries is not None:
-            variant = _Variant(
-                channels,
-                x.stride(0),
-                taps,
-                tokens,
-                stages,
-                block,
-                **paging_of(history, block, channels),
-            )
-            tensors = (x, weight, bias, out, entries, *place_of(history))
-            launch(
-                _convolve,
-                (len(entries), triton.cdiv(channels, block)),
-                *tensors,
-                variant,
-                num_stages=1,
-            )
+    for entries, tokens, block, stages in ((work.decodes, 1, 512, 1), (work.chunks, 8, 256, 3)):
+        if entries is None:
+            continue
+        # The list has room for a ragged chunk of every sequence, and few steps hold so many.
+        usual = len(entries) if tokens == 1 else len(x) // chunk_tokens(x.dtype) + SPARE_CHUNKS
+        paging = paging_of(history, block, channels)
+        launch(
+            _convolve,
+            (min(len(entries), usual), triton.cdiv(channels, block)),
+            *(x, weight, bias, out, entries, len(entries), *place_of(history)),
+            _Variant(channels, x.stride(0), taps, tokens, stages, block, **paging),
+            num_stages=1,
+        )
     return out

@@ -15,7 +15,6 @@ from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_o
 
 L2_EPS = tl.constexpr(interface.L2_EPS)
 TILE_VALUES = 2048  # of the state, in the registers of one warp
-REGISTERS = 128
 MOST_PROGRAMS = 8192  # starting more would take long where most entries are padding
 
 
@@ -158,5 +157,4 @@ def scan_tokens(x: Tokens, decay: Decay, states: States, entries: Tensor, out: T
         variant,
         num_warps=1,
         num_stages=1,
-        maxnreg=REGISTERS,
     )

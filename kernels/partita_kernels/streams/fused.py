@@ -7,14 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.launch import await_inputs, launch, padded_width
+from partita_kernels.launch import await_inputs, few_rows, launch, padded_width
 from partita_kernels.operands import cdiv
 from partita_kernels.streams.low_rank import activate, mix, norm_streams
 from partita_kernels.streams.reference import Mixing
 
 __all__ = ["activate", "mix", "norm_streams", "read", "write"]
 
-TOKENS, CHANNELS, SPAN = 16, 64, 512  # of `_stream_logits`: a tile, and a program's channels
+# Of `_stream_logits`, for few tokens and for many: a tile's two sizes, and a program's channels.
+FEW, MANY = (16, 128, 256), (64, 64, 2048)
 COLUMNS = 1024  # of one stream, in a program of the other two
 
 
@@ -33,6 +34,7 @@ class _Gates(_Streams):
     tokens: int
     channels: int
     span: int
+    precision: str
     splits: int
     split_block: int  # `splits`, padded
     norm_eps: float
@@ -67,7 +69,7 @@ def _stream_logits(
         x = tl.load(streams + rows * WIDTH + channels, inside & (rows < tokens), 0.0).to(tl.float32)
         held = inside & (lanes[:, None] < G.logits)
         w = tl.load(weight + lanes[:, None] * WIDTH + channels, held, 0.0)
-        total = tl.dot(x, w.T, total, input_precision="ieee")
+        total = tl.dot(x, w.T, total, input_precision=G.precision)
         squares += x * x
     total = tl.where(lanes[None, :] == G.logits, tl.sum(squares, 1)[:, None], total)
     tl.store(sums + (rows * G.splits + split) * G.lanes + lanes[None, :], total, rows < tokens)
@@ -190,15 +192,17 @@ def read(
 ) -> tuple[Tensor, ...]:
     assert streams.is_contiguous() and weight.is_contiguous()
     tokens, count, hidden = streams.shape
-    splits = cdiv(count * hidden, SPAN)
+    rows, channels, span = FEW if few_rows(tokens) else MANY
+    splits = cdiv(count * hidden, span)
     variant = _Gates(
         **vars(_sizes(streams)),
         **vars(mixing),
         logits=len(weight),
         lanes=padded_width(len(weight) + 1),
-        tokens=TOKENS,
-        channels=CHANNELS,
-        span=SPAN,
+        tokens=rows,
+        channels=channels,
+        span=span,
+        precision="ieee" if streams.itemsize == 4 else "tf32x3",  # as exact, on the tensor cores
         splits=splits,
         split_block=triton.next_power_of_2(splits),
     )
@@ -206,7 +210,8 @@ def read(
     gates = None
     if mixing.rounds or mixing.magnitude:
         gates = weight.new_empty(tokens, 1 + count if mixing.rounds else 1, count)
-    launch(_stream_logits, (cdiv(tokens, TOKENS), splits), streams, weight, sums, tokens, variant)
+    tensors = (streams, weight, sums)
+    launch(_stream_logits, (cdiv(tokens, rows), splits), *tensors, tokens, variant, num_stages=2)
     grid = (tokens, cdiv(hidden, variant.columns) + (gates is not None))
     launch(_read_streams, grid, streams, sums, bias, scales, out, gates, variant)
     return (out,) if gates is None else (out, gates)

@@ -55,6 +55,7 @@ BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the me
 class _Variant(GemmVariant):
     sides: int  # products for each chunk: of adjacent rows
     stages: int
+    early: int
     chunk_groups: int
 
 
@@ -224,12 +225,12 @@ def _copy(
 ) -> None:
     _, first, begin, steps = work
     _, tokens, full, free = ring
-    for turn in range(gl.minimum(P.stages, steps)):
+    for turn in range(gl.minimum(P.early, steps)):
         _copy_codes(w, work, turn, ring, P)
     await_inputs(WAITS)
     for turn in range(steps):
         at = turn % P.stages
-        if turn >= P.stages:
+        if turn >= P.early:
             mbarrier.wait(free.index(at), (turn // P.stages & 1) ^ 1)
             _copy_codes(w, work, turn, ring, P)
         tma_load(x, [first, (begin + turn) * P.k], full.index(at), tokens.index(at))
@@ -418,6 +419,7 @@ def pipelined_matmul(
         **vars(variant_of(weight, tiles, activation)),
         sides=tiles.n * halves(activation) // ROWS.value,
         stages=tiles.stages,
+        early=min(tiles.stages, int(__import__("os").environ.get("EARLY", 1))),
         chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
