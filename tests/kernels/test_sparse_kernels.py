@@ -58,6 +58,7 @@ def test_the_choice_is_exact_among_many_ties(device, dtype, monkeypatch, interle
     monkeypatch.setattr(fused, "SPLIT_TOKENS", 3)
     monkeypatch.setattr(fused, "SPLITS", 3)
     monkeypatch.setattr(fused, "PROGRAMS", 5)
+    monkeypatch.setattr(fused, "few_rows", lambda tokens: interleaved)  # both ways to merge
     # Split, in several rounds; split with a short last part; just long enough; and not split.
     positions = integers(1300, 260, 37, 900, 36, 0, 38)
     lookup = Lookup(integers(0, 1, 1, 0, 1, 1, 0), positions, scattered(2, 1300, 16), 16)

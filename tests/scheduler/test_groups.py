@@ -44,7 +44,7 @@ def test_a_window_that_was_evicted_shortens_the_hit_of_every_group():
 
 def test_a_long_reply_leaves_one_snapshot():
     rig = Rig(groups=(FULL, STATE))
-    converse(rig, TEXT[:10], 100)
+    converse(rig, TEXT[:14], 100)
     assert len(rig.scheduler.pool.blocks[1]) == 2  # and the prompt's
 
 
@@ -61,9 +61,16 @@ def test_prompts_that_arrive_together_share_a_state():
 def test_prompts_that_halt_for_snapshots_still_share_a_step():
     rig = Rig(budget=200, groups=(FULL, STATE))
     for first in range(4):
-        rig.submit(TEXT[first : first + 10], 1)
+        rig.submit(TEXT[first : first + 14], 1)
     rig.run()
-    assert [step.counts for step in rig.model.steps] == [[8] * 4, [2] * 4]
+    assert [step.counts for step in rig.model.steps] == [[12] * 4, [2] * 4]
+
+
+def test_a_prompt_does_not_halt_to_save_only_a_page_or_two():
+    rig = Rig(groups=(FULL, STATE))
+    for prompt in (TEXT[:11], TEXT[100:121], TEXT[100:131]):
+        converse(rig, prompt, 1)
+    assert [step.counts for step in rig.model.steps] == [[11], [20], [1], [11]]
 
 
 @pytest.mark.parametrize("policy", ["write_through", "write_back"])

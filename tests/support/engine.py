@@ -97,7 +97,8 @@ def reference_model(path, device="cpu", dtype=torch.float32):
 
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     kind = model_class(AutoConfig.from_pretrained(path))
-    return kind.from_pretrained(path, **options).to(device).eval()
+    # Or on a machine with a GPU, transformers would want kernels from the hub.
+    return kind.from_pretrained(path, **options, use_kernels=False).to(device).eval()
 
 
 @torch.no_grad()

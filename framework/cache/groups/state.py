@@ -11,6 +11,9 @@ from framework.cache.radix import Node
 from framework.cache.table import NO_PAGE, Changes, PageTable
 from framework.planner.plan import CacheGroupPlan
 
+# Pages. A prompt takes one more step to stop for a snapshot, which fewer would never pay back.
+LEAST_SAVED = 3
+
 
 class StateGroup(CacheGroup):
     def __init__(
@@ -39,7 +42,8 @@ class StateGroup(CacheGroup):
         self._changes.pinned += [(block, True) for block in blocks]
         self._grant(table, 0, held.pages)
         last = (min(positions, table.keyed_positions) - 1) // self.page_size
-        held.stops, held.reply_from = sorted(at for at in {matched, last} if at > hit), positions
+        stops = {matched, last} if last - max(hit, matched) >= LEAST_SAVED else {matched}
+        held.stops, held.reply_from = sorted(at for at in stops if at > hit), positions
 
     def chunk_end(self, table: PageTable, start: int, end: int) -> int:
         stops = (at * self.page_size for at in table.holdings[self.index].stops)

@@ -170,20 +170,13 @@ def _shortlist(
                 stop = tl.minimum(start + S.round_keys, end)
                 _score(asking, cached, start, stop, ranks + held, ids + held, S)
                 tl.debug_barrier()
-                keep_best(
-                    ranks,
-                    ids,
-                    held + stop - start,
-                    best_ranks,
-                    best_ids,
-                    S.top_k,
-                    S.block,
-                    S.held,
-                )
+                count = held + stop - start
+                keep_best(ranks, ids, count, best_ranks, best_ids, None, S.top_k, S.block, S.held)
                 tl.debug_barrier()
 
 
-# chosen[t] = the best top_k of the token's shortlists, or all of its positions. Grid: (T,).
+# chosen[t] = the best top_k of the token's shortlists, or all of its positions.
+# Grid: (T, 1), or (T, HELD / SHARE), where each program finds the threshold and copies its share.
 @triton.jit(do_not_specialize=["split_tokens"])
 def _merge_shortlists(
     positions: tl.tensor,
@@ -192,6 +185,8 @@ def _merge_shortlists(
     chosen: tl.tensor,
     split_tokens: tl.tensor,
     BLOCK: tl.constexpr,
+    HELD: tl.constexpr,
+    SHARE: tl.constexpr,
     S: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -203,8 +198,12 @@ def _merge_shortlists(
         first, span = _shortlists_of(token, length, split_tokens, S)
         count = length // span * S.top_k + tl.minimum(length % span, S.top_k)
         ranks, ids = listed_ranks + first * S.top_k, listed_ids + first * S.top_k
-        keep_best(ranks, ids, count, None, chosen, S.top_k, BLOCK, 4 * BLOCK)
-    else:
+        if SHARE == 0:
+            keep_best(ranks, ids, count, None, chosen, None, S.top_k, BLOCK, HELD)
+        elif tl.program_id(1) * SHARE < count:
+            share = tl.program_id(1) * SHARE, (tl.program_id(1) + 1) * SHARE
+            keep_best(ranks, ids, count, None, chosen, share, S.top_k, BLOCK, HELD)
+    elif tl.program_id(1) == 0:
         for entry in range(0, S.top_k, BLOCK):
             places = entry + tl.arange(0, BLOCK)
             tl.store(chosen + places, tl.minimum(places, length - 1), places < S.top_k)
@@ -305,9 +304,15 @@ def choose(
     tensors = (queries, weights, angles, cache, *lookup[:3], scratch, *listed)
     numbers = (lookup.pages.stride(0), weights.shape[1], split_tokens, shortlists)
     launch(_shortlist, (programs,), *tensors, *numbers, search, num_warps=8, num_stages=stages)
-    block, warps = (4 * search.block, 16) if few_rows(tokens) else (search.block // 2, 4)
     merged = (lookup.positions, *listed, chosen, split_tokens)
-    launch(_merge_shortlists, (tokens,), *merged, block, search, num_warps=warps)
+    share = min(block, padded_width(top_k))
+    held, warps = (
+        (triton.next_power_of_2(SPLITS) * share, 16) if few_rows(tokens) else (2 * block, 4)
+    )
+    shared = few_rows(tokens) and alone and top_k <= share  # idle SMs help with the copying
+    sizes = (share, held, share) if shared else (held // 4, held, 0)
+    grid = (tokens, SPLITS if shared else 1)
+    launch(_merge_shortlists, grid, *merged, *sizes, search, num_warps=warps)
     return chosen
 
 

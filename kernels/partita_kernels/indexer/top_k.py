@@ -15,26 +15,28 @@ def ranks_of(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _threshold(
-    ranks: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr, HELD: tl.constexpr
+    held: tl.tensor, ranks: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """The lowest rank to keep, found by bisection, and how many that equal it may stay."""
-    lanes, first_lanes = tl.arange(0, BLOCK), tl.arange(0, HELD)
-    held = tl.load(ranks + first_lanes, (first_lanes < count) & (count > TOP_K), LOWEST)
-    floor, step = tl.full((), LOWEST, tl.int64), tl.full((), 2**31, tl.int64)
+    HELD: tl.constexpr = held.shape[0]
+    lanes = tl.arange(0, BLOCK)
+    floor, beyond = tl.full((), LOWEST, tl.int64), tl.full((), 2**31, tl.int64)
+    if (count > TOP_K) & (count <= HELD):
+        floor = tl.min(tl.where(tl.arange(0, HELD) < count, held, 2**31 - 1)).to(tl.int64)
+        beyond = tl.max(held).to(tl.int64) + 1
     reached, above = count, tl.full((), 0, tl.int32)
-    while (step > 0) & (reached > TOP_K):
-        trial = (floor + step).to(tl.int32)
-        found = tl.sum((held >= trial).to(tl.int32))
+    while (beyond - floor > 1) & (reached > TOP_K):
+        middle = (floor + beyond) >> 1
+        found = tl.sum((held >= middle.to(tl.int32)).to(tl.int32))
         if count > HELD:
             tally = tl.zeros((BLOCK,), tl.int32)
             for first in range(HELD, count, BLOCK):
                 rank = tl.load(ranks + first + lanes, first + lanes < count, LOWEST)
-                tally += (rank >= trial).to(tl.int32)
+                tally += (rank >= middle.to(tl.int32)).to(tl.int32)
             found += tl.sum(tally)
         enough = found >= TOP_K
-        floor = tl.where(enough, floor + step, floor)
+        floor, beyond = tl.where(enough, middle, floor), tl.where(enough, beyond, middle)
         reached, above = tl.where(enough, found, reached), tl.where(enough, above, found)
-        step = step >> 1
     return floor.to(tl.int32), TOP_K - above
 
 
@@ -45,28 +47,35 @@ def keep_best(
     count: tl.tensor,
     kept_ranks: tl.tensor,
     kept_ids: tl.tensor,
+    share: tl.tuple,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
-    HELD: tl.constexpr = None,
+    HELD: tl.constexpr,
 ) -> None:
     """Copy the min(count, TOP_K) entries of highest rank, in their order; the first of equals.
 
-    `kept_ranks` may be None. The lists must not overlap, and BLOCK is less than 2**15.
-    The first HELD ranks, or else BLOCK, stay in registers for the search.
+    `kept_ranks` may be None. The lists must not overlap, and BLOCK is less than 2**15. The first
+    HELD ranks stay in registers. If those are all, programs may each copy a `share` of the list.
     """
-    floor, most_ties = _threshold(ranks, count, TOP_K, BLOCK, BLOCK if HELD is None else HELD)
-    lanes = tl.arange(0, BLOCK)
+    places = tl.arange(0, HELD)
+    held = tl.load(ranks + places, (places < count) & (count > TOP_K), LOWEST)
+    floor, most_ties = _threshold(held, ranks, count, TOP_K, BLOCK)
+    begin, end, lanes = 0, count, tl.arange(0, BLOCK)
     higher, ties = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    for first in range(0, count, BLOCK):
-        inside = first + lanes < count
+    if share is not None:
+        begin, end = share[0], tl.minimum(share[1], count)
+        higher = tl.sum(((held > floor) & (places < begin)).to(tl.int32))
+        ties = tl.sum(((held == floor) & (places < begin)).to(tl.int32))
+    for first in range(begin, end, BLOCK):
+        inside = first + lanes < end
         rank = tl.load(ranks + first + lanes, inside, LOWEST)
         is_higher, is_tie = rank > floor, inside & (rank == floor)
         both = is_higher.to(tl.int32) + (is_tie.to(tl.int32) << 16)  # two counts in one scan
         before, total = tl.cumsum(both, 0) - both, tl.sum(both)
         ties_before = ties + (before >> 16)
         kept = is_higher | (is_tie & (ties_before < most_ties))
-        places = higher + (before & 0xFFFF) + tl.minimum(ties_before, most_ties)
-        tl.store(kept_ids + places, tl.load(ids + first + lanes, inside, 0), kept)
+        targets = higher + (before & 0xFFFF) + tl.minimum(ties_before, most_ties)
+        tl.store(kept_ids + targets, tl.load(ids + first + lanes, inside, 0), kept)
         if kept_ranks is not None:
-            tl.store(kept_ranks + places, rank, kept)
+            tl.store(kept_ranks + targets, rank, kept)
         higher, ties = higher + (total & 0xFFFF), ties + (total >> 16)

@@ -21,6 +21,7 @@ from partita_kernels.recurrent.tokenwise import L2_EPS, Heads, heads_of, softplu
 # A token's factors: on what its query and its key read from the chunk's first state, on what it
 # leaves in the last, and the whole chunk's decay.
 QUERY, KEY, LASTING, DECAY, FACTORS = map(tl.constexpr, range(5))
+KNOBS = [None, 2, None, 4]
 PREPARING_PROGRAMS = 8  # for each SM
 
 
@@ -28,6 +29,7 @@ PREPARING_PROGRAMS = 8  # for each SM
 class _Chunks(Heads):
     chunk: int
     levels: int  # its logarithm
+    stages: int
     precision: str  # of float32 matmuls
 
 
@@ -150,7 +152,7 @@ def _scan_chunks(
         state = tl.load(stored, inside, 0.0).to(tl.float32)
         rows = first_row + tl.arange(0, V.value_block)[:, None]
         own_factors = factors + head * FACTORS * tokens
-        for start in range(0, count, V.chunk):
+        for start in tl.range(0, count, V.chunk, num_stages=V.stages):
             own, live = first + start + lanes, start + lanes < count
             at = own[:, None] * V.stride + head // V.sharing * V.key_dim + columns
             in_keys = live[:, None] & (columns < V.key_dim)
@@ -185,6 +187,7 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
     variant = _Chunks(
         **heads_of(x, states, chunk),
         chunk=chunk,
+        stages=KNOBS[0],
         levels=chunk.bit_length() - 1,
         precision="ieee" if out.dtype == torch.float32 else "tf32",
     )
@@ -197,6 +200,8 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
         *(x.queries, x.keys, x.steps, x.betas, decay.log_rates, decay.step_bias),
         *(scores, solved, factors, work.chunks, work.lengths, tokens, variant),
         num_stages=1,
+        maxnreg=KNOBS[2],
+        num_warps=KNOBS[3],
     )
     stage_bytes = 2 * chunk * (3 * variant.key_width + 3 * chunk)
     launch(
@@ -204,5 +209,5 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
         (min(len(work.prefills) * variant.heads * variant.value_blocks, 4 * gpu.sms),),
         *(x.queries, x.keys, x.values, decay.skip, scores, solved, factors, out),
         *(work.prefills, work.lengths, tokens, *place_of(states), variant),
-        num_stages=2 if narrow and 2 * stage_bytes < gpu.shared_bytes else 1,
+        num_stages=KNOBS[1] if narrow and 2 * stage_bytes < gpu.shared_bytes else 1,
     )

@@ -34,28 +34,22 @@ _TO_BFLOAT16S, _TO_FLOAT16S = (
     gl.constexpr(f"cvt.rn.{to}x2.f32 $0, $2, $1;") for to in ("bf16", "f16")
 )
 ROWS = gl.constexpr(PIPELINED_ROWS)
-_ROW_LANES = [[1, 0], [2, 0], [4, 0]]
 # The four threads that share a row each fetch the scales of one chunk.
 BY_CHUNK = gl.constexpr(
     gl.DistributedLinearLayout(
-        [[8, 0]], [[0, 1], [0, 2], *_ROW_LANES], [[16, 0], [32, 0]], [], [64, 4]
+        [[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4]
     )
 )
-# The gate's rows of an operand, or up's. A warp has eight of each.
-HALF_OPERAND = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 8]], [[0, 2], [0, 4], *_ROW_LANES], [[8, 0], [16, 0]], [], [32, 16]
-    )
-)
+BY_TOKEN = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 COPY_REGISTERS = gl.constexpr(24)
 BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the memory set the pace
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Variant(GemmVariant):
-    sides: int  # products for each chunk: of adjacent rows
+    sides: int  # products for each chunk: the gate's and up's, or those of adjacent rows
     stages: int
-    early: int
+    span2: int
     chunk_groups: int
 
 
@@ -94,11 +88,9 @@ def _shuffle(lane: int) -> str:
 @gluon.jit
 def _lines(place: gl.tuple, SIDE: gl.constexpr, LAYOUT: gl.constexpr, P: gl.constexpr) -> gl.tensor:
     """A side's rows, counted through all experts. Past the matrix they repeat its last."""
-    first, outputs, last = place
-    own = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    if P.halves == 2:
-        own = own // 16 * 8 + own % 8 + own // 8 % 2 * outputs
-    return gl.minimum(first + SIDE * (ROWS // P.halves) + own, last).to(gl.int64)
+    first, apart, last = place
+    lines = first + SIDE * apart + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return gl.minimum(lines, last).to(gl.int64)
 
 
 @gluon.jit
@@ -189,16 +181,8 @@ def _load_codes(
     codes: gl.tensor, at: gl.tensor, PRODUCT: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
     """[ROWS, RUN] words. A step's products go chunk by chunk, and within one side by side."""
-    FIRST: gl.constexpr = PRODUCT // P.sides * RUN
-    piece = (at * P.sides + PRODUCT % P.sides) * P.halves
-    if P.halves == 1:
-        return codes.index(piece).slice(FIRST, RUN, dim=1).load(_operand(P.m))
-    else:
-        gate = codes.index(piece).slice(FIRST, RUN, dim=1).load(HALF_OPERAND)
-        up = codes.index(piece + 1).slice(FIRST, RUN, dim=1).load(HALF_OPERAND)
-        both = gl.join(gate, up).reshape((ROWS // 16, 8, RUN, 2)).permute((0, 3, 1, 2))
-        both = both.reshape((ROWS, RUN))
-        return gl.convert_layout(both, _operand(P.m), assert_trivial=True)
+    side = codes.index(at * P.sides + PRODUCT % P.sides)
+    return side.slice(PRODUCT // P.sides * RUN, RUN, dim=1).load(_operand(P.m))
 
 
 @gluon.jit
@@ -208,10 +192,9 @@ def _copy_codes(
     place, begin, at = work[0], work[2], turn % P.stages
     codes, _, full, _ = ring
     mbarrier.expect(full.index(at), P.sides * ROWS * P.k // 2 + 2 * P.m * P.k)
-    for PIECE in gl.static_range(P.sides * P.halves):
-        line = place[0] + PIECE // P.halves * codes.shape[1] + PIECE % P.halves * place[1]
-        target = codes.index(at * (P.sides * P.halves) + PIECE)
-        tma_load(w, [line, (begin + turn) * (P.k // 4)], full.index(at), target)
+    for SIDE in gl.static_range(P.sides):
+        corner = [place[0] + SIDE * place[1], (begin + turn) * (P.k // 4)]
+        tma_load(w, corner, full.index(at), codes.index(at * P.sides + SIDE))
 
 
 @gluon.jit
@@ -225,12 +208,11 @@ def _copy(
 ) -> None:
     _, first, begin, steps = work
     _, tokens, full, free = ring
-    for turn in range(gl.minimum(P.early, steps)):
-        _copy_codes(w, work, turn, ring, P)
+    _copy_codes(w, work, gl.to_tensor(0), ring, P)  # more would hold up the kernel before
     await_inputs(WAITS)
     for turn in range(steps):
         at = turn % P.stages
-        if turn >= P.early:
+        if turn > 0:
             mbarrier.wait(free.index(at), (turn // P.stages & 1) ^ 1)
             _copy_codes(w, work, turn, ring, P)
         tma_load(x, [first, (begin + turn) * P.k], full.index(at), tokens.index(at))
@@ -298,17 +280,24 @@ def _finish(
 @gluon.jit
 def _store(result: gl.tensor, results: gl.tuple, SIDE: gl.constexpr, P: gl.constexpr) -> None:
     out, pairs, pair_weights, first, count, column, outputs = results
-    lanes = gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
+    M: gl.constexpr = result.shape[1]
+    if pair_weights is not None:
+        own = gl.arange(0, M, gl.SliceLayout(0, _sums(M)))
+        result *= gl.load(pair_weights + first + own, own < count, 0.0, cache_modifier=".cg")[
+            None, :
+        ]
+    result = result.to(out.dtype.element_ty)
+    # Single values are slow to store, so where there is room they pass through shared memory.
+    if P.sides == 2 and P.span2 <= M and result.dtype.primitive_bitwidth == 16:
+        result = gl.convert_layout(result, BY_TOKEN)
+    lanes = gl.arange(0, M, gl.SliceLayout(0, result.type.layout))
     targets = first + lanes
     if pair_weights is not None:
-        result *= gl.load(pair_weights + targets, lanes < count, 0.0, cache_modifier=".cg")[None, :]
         targets = gl.load(pairs + targets, lanes < count, 0, cache_modifier=".cg")
     lines = out + targets.to(gl.int64) * (gl.num_programs(1) * outputs)
-    columns = column + gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))
-    columns += SIDE * result.shape[0]
+    columns = column + SIDE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
     places = lines[None, :] + (gl.program_id(1) * outputs + columns)[:, None]
-    inside = (lanes < count)[None, :] & (columns < outputs)[:, None]
-    gl.store(places, result.to(out.dtype.element_ty), inside)
+    gl.store(places, result, (lanes < count)[None, :] & (columns < outputs)[:, None])
 
 
 @gluon.jit
@@ -321,12 +310,10 @@ def _run_tile(
     P: gl.constexpr,
 ) -> None:
     totals = _multiply(operands[0], work, ring, M, P)
-    for SIDE in gl.static_range(P.sides):
+    for SIDE in gl.static_range(P.sides // P.halves):
         result = _finish(totals[SIDE], operands, work, SIDE, P)
         if P.halves == 2:
-            both = result.reshape((ROWS // 16, 2, 8, M)).permute((0, 2, 3, 1))
-            gate, up = gl.split(both)
-            result = activate_gated(gate, up, P.activation).reshape((ROWS // 2, M))
+            result = activate_gated(result, _finish(totals[1], operands, work, 1, P), P.activation)
         elif P.activation is not None:
             result = activate(result, P.activation)
         _store(result, results, SIDE, P)
@@ -379,11 +366,13 @@ def _packed_pipeline(
     begin = gl.program_id(1) * share
     steps = gl.maximum(gl.minimum(share, gl.cdiv(P.inputs, P.k) - begin), 1)  # further on lie zeros
     height = outputs * P.halves
-    place = (expert * height + column, outputs, (expert + 1) * height - 1)
+    place = (
+        expert * height + column,
+        outputs if P.halves == 2 else ROWS,
+        (expert + 1) * height - 1,
+    )
     ring = (
-        gl.allocate_shared_memory(
-            gl.int16, [P.stages * P.sides * P.halves, ROWS // P.halves, P.k // 4], w.layout
-        ),
+        gl.allocate_shared_memory(gl.int16, [P.stages * P.sides, ROWS, P.k // 4], w.layout),
         gl.allocate_shared_memory(x.dtype, [P.stages, P.m, P.k], x.layout),
         barriers(P.stages, 1),  # full
         barriers(P.stages, 1),  # free
@@ -419,7 +408,7 @@ def pipelined_matmul(
         **vars(variant_of(weight, tiles, activation)),
         sides=tiles.n * halves(activation) // ROWS.value,
         stages=tiles.stages,
-        early=min(tiles.stages, int(__import__("os").environ.get("EARLY", 1))),
+        span2=tiles.span if tiles.swap else 32,
         chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
@@ -430,7 +419,7 @@ def pipelined_matmul(
         (row_tiles * triton.cdiv(outputs, tiles.n), tiles.splits),
         *(
             describe(x, [tiles.m, tiles.k]),
-            describe(words, [ROWS.value // halves(activation), tiles.k // 4]),
+            describe(words, [ROWS.value, tiles.k // 4]),
         ),
         *(decoding.tensors(weight), bias, out, *lists, row_tiles, len(x), outputs, variant),
         num_warps=4,

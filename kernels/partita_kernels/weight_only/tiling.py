@@ -18,7 +18,7 @@ UNEVEN_LOADS = 1.5  # a busy expert's tokens, against the mean
 # By a tile's tokens and its products: the inputs of a step, and the stages. Two fit in an SM.
 _STEPS = {
     (16, 1): (256, 6),
-    (16, 2): (256, 4),
+    (16, 2): (256, 3),
     (32, 1): (256, 4),
     (32, 2): (256, 3),
     (64, 2): (256, 2),
@@ -71,7 +71,7 @@ def dense_tiles(
     if pipelined:
         m = _tile_tokens(tokens)
         few = triton.cdiv(tokens, m) * height < 2 * PIPELINED_ROWS * sms
-        narrow = few and (m < 64 or not splittable)
+        narrow = few and halves(activation) == 1 and (m < 64 or not splittable)
         tiles = _pipelined(32 if narrow and m == 64 else m, 1 if narrow else 2, activation)
     else:
         tiles = _portable(tokens, weight, activation)

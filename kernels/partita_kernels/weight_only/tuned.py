@@ -34,7 +34,7 @@ def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix, rules: Tiles) -> Ti
     m, k = power_of_two(tiles.m, 16, widest), power_of_two(tiles.k, CHUNK, 4 * CHUNK)
     warps = 4 if tiles.tma else power_of_two(tiles.warps, 2, 8)
     if tiles.tma:  # one product, or two
-        n = power_of_two(tiles.n, PIPELINED_ROWS // halves, 2 * PIPELINED_ROWS // halves)
+        n = power_of_two(tiles.n, PIPELINED_ROWS, 2 * PIPELINED_ROWS // halves)
     else:
         n = power_of_two(tiles.n, 16, min(widest, MOST_SUMS * 32 * warps // (m * halves)))
     room = current_gpu().shared_bytes - 2048 - (0 if tiles.tma else 4 * m * n)
