@@ -79,7 +79,7 @@ def main(*overrides: str) -> None:
     print_row(*["---"] * (1 + len(TOKENS)))
     plain: list[float] = []
     for row in ("quant=none", *(row for row in ROWS if row.startswith("quant="))):
-        mlps = Mlps([*overrides, *row.split()], torch.device("cuda"))
+        mlps = Mlps([*overrides, *row.split()], torch.device("cuda", 0))
         mlps.capture()
         times = mlps.microseconds()
         plain = plain or times

@@ -89,8 +89,8 @@ def test_a_draft_layer_is_accepted_and_changes_no_token(drafted, where, name):
     prefix, *tails = random_prompts(270, 1, 9)
     prompts = [*(prefix + tail for tail in tails), *PROMPTS, [5]]
     assert_same_as(model, prompts, engine.complete(prompts, 12))
-    engine.restart_with_room(3, 32)
-    assert_same_as(model, PROMPTS, engine.complete(PROMPTS, LENGTH))
+    engine.restart_with_room(3, 48)
+    assert_same_as(model, PROMPTS, engine.complete(PROMPTS, LENGTH + 20))
     assert engine.scheduler.stats().preemptions > 0
 
 
@@ -239,7 +239,8 @@ def test_drafts_under_dp_attention(drafted, where, name):
     model, _, overrides = drafted(name)
     ranks = ("tp=2", "parallel=dp_attention", "parallel.share_device=true", "cache=none")
     prompts = [*PROMPTS, *random_prompts(150, 1)]
-    with Server(*overrides, *where, *ranks, "cache.pool_tokens=2048") as server:
+    steady = ("cache.pool_tokens=2048", "speculative.adaptive=false")
+    with Server(*overrides, *where, *ranks, *steady) as server:
         alone = generate(server.ready(), prompts[:1], LENGTH)
         digits = server.send(
             "/v1/completions", {"prompt": "1212", "regex": "(12){40}", "max_tokens": 99}

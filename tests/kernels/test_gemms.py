@@ -4,6 +4,7 @@ import torch
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.reference import dequantize, quantize
 from partita_kernels.gemm import fused, reference
+from partita_kernels.gemm.choice import dense_kernel
 from partita_kernels.gemm.per_head import per_head_matmul
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.moe import fused as moe
@@ -30,6 +31,15 @@ def test_linear(dtype, encoding, tokens):
     assert_close(fused.linear_partials(x, weight, bias).sum(1), expected, TOLERANCES[dtype])
     gated = reference.gated(expected, "silu")
     assert_close(fused.gated_linear(x, weight, bias, "silu"), gated, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 5120), (13, 328)])
+def test_a_narrow_matrix_is_read_again_for_each_token(dtype, tokens, inputs):
+    weight = random_matrix("plain", dtype, [24, 24], inputs)
+    x = Activations(torch.randn(tokens, inputs + 8).to(dtype)[:, :inputs])
+    assert dense_kernel(tokens, weight, "whole") == "vectors"
+    expected = reference.linear_partials(x, weight, precise=True)[:, 0]
+    assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("encoding", ["int8", "fp8", "fp8_group"])

@@ -71,11 +71,11 @@ def shared_prefix_prompts():
 def test_float32_is_exact_with_few_shapes(checkpoints, family):
     """Batched, chunked and cached, over several windows, with few kernels to compile."""
     engine = on_gpu(checkpoints(family), "dtype=float32", *FEW_SHAPES)
-    prefix, *tails = random_prompts(140, 1, 9, seed=5)
+    prefix, *tails = random_prompts(204, 1, 9, seed=5)
     for prompts in ([prefix + tails[0], tails[1]], [prefix + tails[1]]):
         results = engine.complete(prompts, 8)
         assert_same_as(reference_model(checkpoints(family)), prompts, results)
-    assert results[0].first("cached_tokens") == 128
+    assert results[0].first("cached_tokens") == 192
 
 
 @pytest.mark.gpu

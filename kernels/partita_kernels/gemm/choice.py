@@ -12,6 +12,7 @@ from partita_kernels.operands import GROUP, Matrix
 Kernel = Literal["vectors", "resident", "pipeline", "tiles"]
 
 LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
+MOST_REREAD_BYTES = 16 << 20  # from the L2 cache
 LEAST_PIPELINED_TOKENS = 129  # of a dense GEMM; smaller tiles serve fewer better
 LEAST_PIPELINED_INPUTS, LEAST_PIPELINED_PAIRS = 1024, 64  # by channel; pairs for each expert
 MOST_RESIDENT_TOKENS = 64
@@ -56,8 +57,11 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
     height, inputs = weight.values.shape
     if invariant():
         return "tiles"
-    longest = LONGEST_VECTOR_BYTES * (2 if height <= current_gpu().sms else 1)  # an SM for each row
-    if tokens == 1 and inputs * weight.values.itemsize <= longest:
+    # So few rows would make a handful of tiles. Each may have an SM, and be read for every token.
+    narrow = height <= current_gpu().sms
+    again = narrow and kind == "whole" and tokens * weight.values.nbytes <= MOST_REREAD_BYTES
+    few = tokens == 1 or (again and tokens <= MOST_RESIDENT_TOKENS and weight.encoding == "plain")
+    if few and inputs * weight.values.itemsize <= LONGEST_VECTOR_BYTES * (1 + narrow):
         return "vectors"
     blocked = _suits_hopper(weight)
     if has_bias or kind == "precise" or not (blocked or _suits_channels(weight, kind != "gated")):

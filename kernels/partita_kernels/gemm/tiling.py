@@ -98,9 +98,9 @@ def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles
     if kind == "precise":
         if tokens <= 32:
             return Tiles(16, 16, 512, 2, 4)
-        if tokens <= 2048:
+        if tokens <= 768:
             return Tiles(64, 32, 256, 4, 4, tma=True)
-        return Tiles(64, 64, 128, 4, 6, tma=True)
+        return Tiles(*((64, 128) if outputs % 128 == 0 else (128, 64)), 128, 4, 4, tma=True)
     if blocked and tokens <= 32:
         return Tiles(16 if tokens <= 16 else 32, 64, 128, 4, 6, swap=True, tma=True)
     if blocked and tokens <= 64:

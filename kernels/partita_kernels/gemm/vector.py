@@ -35,6 +35,7 @@ class _Variant:
     packed: bool  # and whether it multiplies them at once
     inputs: int
     outputs: int
+    stride: int  # of the input's rows
     choices: int
     encoding: Encoding
     scale_rows: int
@@ -79,7 +80,7 @@ def _load_rows(
 @triton.jit
 def _load_input(x: tl.tensor, x_scales: tl.tensor, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Values [1, V.k] and their scales. Without `x_scales`, they are quantised here."""
-    values = tl.load(x + row * V.inputs + _channels(V), _channels(V) < V.inputs, 0.0)
+    values = tl.load(x + row * V.stride + _channels(V), _channels(V) < V.inputs, 0.0)
     tl.debug_barrier()  # or ptxas saves registers by leaving some loads for later
     if V.encoding == "plain":
         return values, 1.0
@@ -192,6 +193,7 @@ def _launch(
     packed = whole and weight.encoding != "plain" and not triton.knobs.runtime.interpret
     variant = _Variant(
         *(n, row_block(inputs), 16 // values.itemsize, packed, inputs, outputs),
+        values.stride(0) if rows > 1 else inputs,
         *(1 if ids is None else ids.shape[1], weight.encoding, weight.scale_rows, activation),
         halves(activation),
     )
@@ -214,9 +216,11 @@ def _launch(
 def vector_matmul(
     x: Activations, weight: Matrix, bias: Tensor | None, activation: str | None, precise: bool
 ) -> Tensor:
-    """[1, outputs], in float32 if `precise`."""
+    """[tokens, outputs], in float32 if `precise`."""
     outputs = len(weight.values) // halves(activation)
-    out = weight.values.new_empty(1, outputs, dtype=torch.float32 if precise else weight.dtype)
+    out = weight.values.new_empty(
+        x.tokens, outputs, dtype=torch.float32 if precise else weight.dtype
+    )
     return _launch(x, weight, bias, activation, out)
 
 

@@ -21,7 +21,6 @@ from partita_kernels.recurrent.tokenwise import L2_EPS, Heads, heads_of, softplu
 # A token's factors: on what its query and its key read from the chunk's first state, on what it
 # leaves in the last, and the whole chunk's decay.
 QUERY, KEY, LASTING, DECAY, FACTORS = map(tl.constexpr, range(5))
-KNOBS = [None, 2, None, 4]
 PREPARING_PROGRAMS = 8  # for each SM
 
 
@@ -184,10 +183,12 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
     assert work.prefills is not None and work.chunks is not None
     gpu, tokens, chunk = current_gpu(), len(out), chunk_tokens(out.dtype)
     narrow = out.dtype == torch.bfloat16
+    heads = heads_of(x, states, chunk)
+    stage_bytes = 2 * chunk * (3 * heads["key_width"] + 3 * chunk)
     variant = _Chunks(
-        **heads_of(x, states, chunk),
+        **heads,
         chunk=chunk,
-        stages=KNOBS[0],
+        stages=max(1, min(3, gpu.shared_bytes // (stage_bytes + 4096))) if narrow else 1,
         levels=chunk.bit_length() - 1,
         precision="ieee" if out.dtype == torch.float32 else "tf32",
     )
@@ -200,14 +201,11 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
         *(x.queries, x.keys, x.steps, x.betas, decay.log_rates, decay.step_bias),
         *(scores, solved, factors, work.chunks, work.lengths, tokens, variant),
         num_stages=1,
-        maxnreg=KNOBS[2],
-        num_warps=KNOBS[3],
     )
-    stage_bytes = 2 * chunk * (3 * variant.key_width + 3 * chunk)
     launch(
         _scan_chunks,
         (min(len(work.prefills) * variant.heads * variant.value_blocks, 4 * gpu.sms),),
         *(x.queries, x.keys, x.values, decay.skip, scores, solved, factors, out),
         *(work.prefills, work.lengths, tokens, *place_of(states), variant),
-        num_stages=KNOBS[1] if narrow and 2 * stage_bytes < gpu.shared_bytes else 1,
+        num_stages=1,
     )

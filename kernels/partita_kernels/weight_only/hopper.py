@@ -49,7 +49,6 @@ BUSY_TOKENS = gl.constexpr(128)  # from here on, the tensor cores and not the me
 class _Variant(GemmVariant):
     sides: int  # products for each chunk: the gate's and up's, or those of adjacent rows
     stages: int
-    span2: int
     chunk_groups: int
 
 
@@ -288,7 +287,7 @@ def _store(result: gl.tensor, results: gl.tuple, SIDE: gl.constexpr, P: gl.const
         ]
     result = result.to(out.dtype.element_ty)
     # Single values are slow to store, so where there is room they pass through shared memory.
-    if P.sides == 2 and P.span2 <= M and result.dtype.primitive_bitwidth == 16:
+    if P.sides == 2 and M >= 32 and result.dtype.primitive_bitwidth == 16:
         result = gl.convert_layout(result, BY_TOKEN)
     lanes = gl.arange(0, M, gl.SliceLayout(0, result.type.layout))
     targets = first + lanes
@@ -408,7 +407,6 @@ def pipelined_matmul(
         **vars(variant_of(weight, tiles, activation)),
         sides=tiles.n * halves(activation) // ROWS.value,
         stages=tiles.stages,
-        span2=tiles.span if tiles.swap else 32,
         chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
