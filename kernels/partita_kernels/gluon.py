@@ -22,7 +22,11 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 
 @gluon.jit
 def barriers(SIZE: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-    """SIZE barriers in shared memory, each of which opens after COUNT arrivals."""
+    """SIZE barriers in shared memory, each of which opens after COUNT arrivals.
+
+    Make none that the kernel never uses. The compiler gives its memory to something else, and the
+    GPU writes the barrier back over that when another process takes its turn.
+    """
     made = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for at in gl.static_range(SIZE):
         mbarrier.init(made.index(at), count=COUNT)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -24,6 +25,25 @@ def in_compiling_process(program, *arguments, **variables):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     return json.loads(run.stdout)
+
+
+def exposed_barriers(kernels):
+    """The kernels in which the compiler may give a barrier's shared memory to something else.
+
+    When another process gets its turn on the GPU, the barrier is written back over those bytes.
+    """
+    scratch = re.compile(r'ttg\.(convert_layout|local_alloc)|"tt\.(reduce|scan)"|tt\.atomic')
+    exposed = []
+    for kernel in kernels:
+        code = kernel.asm["ttgir"]
+        if "ttg.warp_specialize(" in code:  # what it captures is kept until every warp has ended
+            kept = re.search(r"ttg\.warp_specialize\((.*?)\)", code)[1].split(", ")
+            made = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<\d+x1xi64", code)
+            assert made
+            exposed += [kernel.name for barrier in made if barrier not in kept]
+        elif "init_barrier" in code and "inval_barrier" not in code:
+            exposed += [kernel.name] * bool(scratch.search(code.rpartition("wait_barrier")[2]))
+    return exposed
 
 
 GPUS = {80: "a100_80gb", 89: "l40s", 90: "h100", 100: "b200", 120: "rtx_5090"}
@@ -78,6 +98,7 @@ def start_up(sm, *overrides):
     name = "NVIDIA H100 80GB HBM3" if gpu.sm == 90 else config.hardware.gpu.name
     with tuned_tables(os.devnull, name, quiet=True), precompiling() as kernels:
         precompile(runner)
+    assert not exposed_barriers(kernels)
     refusal = why_too_large(kernels)
     assume(gpu._replace(shared_bytes=1024))
     return sorted({kernel.name for kernel in kernels}), refusal, why_too_large(kernels)
@@ -236,13 +257,15 @@ def compile_gluon_gemms():
         dense_matmul(x, up.expert(0), "silu")
         x = Activations.empty(torch.empty(64, 2048), torch.float16, "fp8_group", keep_plain=False)
         resident_matmul(x, Fp8Block().allocate((), [range(256)], 2048, torch.float16, meta), 1)
-    return [kernel.metadata.shared for kernel in kernels if kernel.name != "_group"]
+    shared = [kernel.metadata.shared for kernel in kernels if kernel.name != "_group"]
+    return shared, exposed_barriers(kernels)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
-def test_the_gluon_gemms_fit_at_their_largest():
-    shared = in_compiling_process(compile_gluon_gemms)
+def test_the_gluon_gemms_fit_at_their_largest_and_keep_their_barriers_apart():
+    shared, exposed = in_compiling_process(compile_gluon_gemms)
     assert len(shared) == 4 and max(shared) <= 227 * 1024
+    assert exposed == []
 
 
 def compile_pipelined_attention():
@@ -254,7 +277,11 @@ def compile_pipelined_attention():
     compile_for(STAND_INS[90])
     shape, dtype = StepShape(2048, mixed=True), torch.bfloat16
     with torch.device("meta"), precompiling() as kernels:
-        for dim, window, sinks in ((64, 128, torch.empty(16)), (128, 2048, None)):
+        for dim, window, sinks, cached in (
+            (64, 128, torch.empty(16), dtype),
+            (128, 2048, None, dtype),
+            (128, None, None, torch.float8_e4m3fn),
+        ):
             sizes = {"heads": 16, "kv_heads": 2, "head_dim": dim, "page_size": 64, "window": window}
             backend = paged.Backend(
                 AttentionShape(**sizes, latent=False, max_sequences=4, dtype=dtype)
@@ -265,18 +292,19 @@ def compile_pipelined_attention():
             )
             queries, cache = (
                 torch.empty(2048, 16, dim, dtype=dtype),
-                torch.empty(2, 9, 2, 64, dim, dtype=dtype),
+                torch.empty(2, 9, 2, 64, dim, dtype=cached),
             )
             softmax = SoftmaxParams(0.1, window, sinks=sinks)
             backend.bind(shape, *lists).attend(queries, *cache, softmax, "plain")
-    return [kernel.metadata.shared for kernel in kernels if kernel.name == "pipelined_flash"]
+    shared = [kernel.metadata.shared for kernel in kernels if kernel.name == "pipelined_flash"]
+    return shared, exposed_barriers(kernels)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
-def test_pipelined_attention_takes_windows_and_sinks():
-    shared = in_compiling_process(compile_pipelined_attention)
-    assert len(shared) == 2 and max(shared) <= 227 * 1024
+def test_pipelined_attention_takes_windows_sinks_and_an_fp8_cache():
+    shared, exposed = in_compiling_process(compile_pipelined_attention)
+    assert len(shared) == 3 and max(shared) <= 227 * 1024
+    assert exposed == []
 
 
 def compile_sparse_attention(sm, *variants):

@@ -406,11 +406,19 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 
 
 @gluon.jit
-def _ring(KIND: gl.constexpr, SIZE: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Buffers, with barriers that say when each is full and when both groups are done with it."""
+def _buffers(
+    KIND: gl.constexpr, SIZE: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    """With barriers that say when each is full."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, DIM], KIND)
-    tiles = gl.allocate_shared_memory(KIND, [SIZE, V.keys, DIM], LAYOUT)
-    return tiles, barriers(SIZE, 1), barriers(SIZE, 2)
+    return gl.allocate_shared_memory(KIND, [SIZE, V.keys, DIM], LAYOUT), barriers(SIZE, 1)
+
+
+@gluon.jit
+def _ring(KIND: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Buffers, with barriers that also say when both groups are done with each."""
+    tiles, full = _buffers(KIND, STAGES, DIM, V)
+    return tiles, full, barriers(STAGES, 2)
 
 
 # The arguments are those of `flash._flash`. Grid: at most one program for each SM.
@@ -435,9 +443,9 @@ def pipelined_flash(
     OVERLAP: gl.constexpr,
 ) -> None:
     KIND: gl.constexpr = gl.float16 if V.halved else keys.dtype
-    rings = _ring(KIND, STAGES, V.key_dim, V), _ring(KIND, STAGES, V.key_dim, V)  # type: tuple
+    rings = _ring(KIND, V.key_dim, V), _ring(KIND, V.key_dim, V)  # type: tuple
     if V.rope_dim > 0:
-        rings += (_ring(KIND, STAGES, V.rope_dim, V),)
+        rings += (_ring(KIND, V.rope_dim, V),)
     work = (items, gl.load(used) * V.blocks)
     await_inputs(OVERLAP)
     tensors = ((queries, rope_queries), sinks, out, lse, scales, positions, scale)
@@ -445,8 +453,8 @@ def pipelined_flash(
     arrivals = rings
     if V.halved:
         arrivals = (
-            _ring(keys.dtype, FP8_STAGES, V.key_dim, V),
-            _ring(keys.dtype, FP8_STAGES, V.key_dim, V),
+            _buffers(keys.dtype, FP8_STAGES, V.key_dim, V),
+            _buffers(keys.dtype, FP8_STAGES, V.key_dim, V),
         )
     gl.warp_specialize(
         [

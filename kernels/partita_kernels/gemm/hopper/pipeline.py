@@ -292,9 +292,7 @@ def _blocks(
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], FLAT),
         gl.allocate_shared_memory(w.dtype, [2 * STAGES, BLOCK, BLOCK], w.layout),
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT),
-        barriers(
-            STAGES, 1 + (2 + V.blocked) * 32
-        ),  # full: the copy engine, and each thread that copies
+        barriers(STAGES, 1 + (2 + V.blocked) * 32),  # full: the copy engine, each copying thread
         barriers(STAGES, 2),  # free
     )
     # Experts are grouped just before their first GEMM. The second may read that at once.

@@ -51,7 +51,9 @@ def survey(tokens: gl.tensor, counts: gl.tensor, V: gl.constexpr) -> gl.tuple:
     The `work` that other functions take is (units, tokens, ends, members, progress, claims).
     """
     ends = gl.allocate_shared_memory(gl.int32, [2, V.padded_experts], FLAT)
-    claims = gl.allocate_shared_memory(gl.int32, [CLAIMS, 1], FLAT), barriers(CLAIMS, 1)
+    claims = ()  # type: tuple
+    if V.claims:
+        claims = gl.allocate_shared_memory(gl.int32, [CLAIMS, 1], FLAT), barriers(CLAIMS, 1)
     if V.experts > 0:
         experts = gl.arange(0, V.padded_experts, gl.BlockedLayout([1], [32], [4], [0]))
         sizes = gl.load(counts + experts, experts < V.experts, 0, cache_modifier=".cg")
