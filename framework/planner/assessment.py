@@ -14,7 +14,7 @@ from framework.planner.encoders import plan_encoder
 from framework.planner.fast_kernels import kernels_off
 from framework.planner.hardware import Hardware
 from framework.planner.images import with_images
-from framework.planner.layer_limits import check_layer_limits, never_run
+from framework.planner.layer_limits import check_layer_limits
 from framework.planner.memory import Memory, account, format_bytes
 from framework.planner.plan import Plan
 from framework.planner.source import Source
@@ -82,5 +82,5 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
             reasons = plan.reasons | {"model.max_len": "all that the KV pool holds"}
             plan = structs.replace(plan, max_len=longest, reasons=reasons)
     notes = (*source.notes, *kernels_off(plan, source.architecture, hardware))
-    plan = structs.replace(plan, notes=(*notes, *never_run(source.architecture, hardware)))
+    plan = structs.replace(plan, notes=notes)
     return Assessment(plan=plan, source=source, hardware=hardware, layout=layout, memory=memory)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from framework.architecture import Architecture, Paged, Shard
-from framework.planner.formats import Fp8Block
+from framework.planner.formats import Fp8ByBlock, Fp8ByRow, Int8, Nvfp4
 from framework.planner.hardware import Hardware
-from framework.planner.plan import Plan
+from framework.planner.plan import Backend, Plan
 from framework.planner.toolchain import triton_release
 
 GLUON_RELEASES = ("3.6", "3.8", "3.9")  # as in the kernels, which the planner may not import
@@ -27,18 +27,21 @@ def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator
     if why := hardware.why_older_than(HOPPER):
         yield f"TMA loads and overlapped launches are off: each {why}"
     no_gluon = _why_no_gluon(plan, hardware)
-    in_blocks = any(
-        format.target == Fp8Block.implementation for format in plan.quantization.formats
-    )
-    if in_blocks and no_gluon:
-        yield f"The pipelined FP8 GEMMs are off: {no_gluon}"
+    if no_gluon and any(map(_has_pipelined_gemm, plan.quantization.formats)):
+        yield f"The pipelined GEMMs are off: {no_gluon}"
     paged = (cache for cache in model.caches(Shard()).values() if isinstance(cache, Paged))
-    caches = [cache for cache in paged if cache.attended and not cache.latent]
+    caches = [cache for cache in paged if cache.attended and not (cache.latent and cache.top_k)]
     if caches and plan.attention.name == "triton":
-        if why := no_gluon or _why_not_pipelined(plan, model, caches):
+        plain = [cache for cache in caches if not cache.latent]
+        if why := no_gluon or (plain and _why_not_pipelined(plan, model, plain)):
             yield f"Pipelined prefill attention is off: {why}"
         elif any("chunks" in spec.mechanisms for spec in model.attentions):
             yield "Pipelined prefill attention is off in the layers that attend in chunks"
+
+
+def _has_pipelined_gemm(format: Backend) -> bool:
+    named = (Fp8ByBlock, Fp8ByRow, Int8, Nvfp4)
+    return format.options.get("bits") == 4 or any(format.target == f.implementation for f in named)
 
 
 def _why_no_gluon(plan: Plan, hardware: Hardware) -> str | None:

@@ -1,11 +1,8 @@
-"""The features that some kinds of layer do without, and the layers that no GPU has run."""
-
-from collections.abc import Iterator
+"""The features that some kinds of layer do without."""
 
 from framework.architecture import Architecture
 from framework.config.schema import Config
 from framework.errors import ConfigError
-from framework.planner.hardware import Hardware
 
 
 def check_layer_limits(config: Config, model: Architecture) -> None:
@@ -26,11 +23,3 @@ def check_layer_limits(config: Config, model: Architecture) -> None:
                 f"cache.page_size={size} is less than an entry of {branch.name}; "
                 f"use {least} or more"
             )
-
-
-def never_run(model: Architecture, hardware: Hardware) -> Iterator[str]:
-    if hardware.gpu and not all(block.branch.has_run_on_gpu for block in model.blocks):
-        yield (
-            "This family's GPU path has been compiled but has not run on a GPU; the first start "
-            "compares its kernels with their references"
-        )

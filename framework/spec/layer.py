@@ -30,7 +30,6 @@ class LayerSpec(ABC):
     reduces: ClassVar[bool] = False  # its layer sums over the ranks itself
     # Those of "fp8_cache", "deterministic" and "lora" that the planner must refuse.
     lacks: ClassVar[frozenset[str]] = frozenset()
-    has_run_on_gpu: ClassVar[bool] = True  # if not, a plan for a GPU says so
 
     name: str
 

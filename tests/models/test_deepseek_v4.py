@@ -209,7 +209,6 @@ def test_a_published_model_has_the_planned_bytes_and_the_publishers_tensors(pres
     headers = published_headers(plan.checkpoint.config)
     manifest = _Headers(assessment.source.architecture, headers, plan.quantization.storage)
     assert manifest.has("lm_head.weight")
-    assert any("compiled but has not run" in note for note in plan.notes)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "hy_v4", "qwen4_exp"])

@@ -50,7 +50,6 @@ def test_modules_that_are_listed_without_the_wrapper_stay_unquantised(path, tmp_
 def test_a_rank_of_the_published_model_has_the_planned_bytes():
     assessment = planned("tp=8")
     assert rank_model(assessment.plan, 7, "meta").nbytes == assessment.memory.weight_bytes
-    assert any("compiled but has not run" in note for note in assessment.plan.notes)
 
 
 @pytest.mark.parametrize(

@@ -72,10 +72,28 @@ def test_sound_folders_fit(tmp_path, capsys):
         (
             "hardware=h100",
             "3.7",
-            ["FP8 GEMMs are off: .* 3.7 is installed", "attention is off: .*3.7"],
+            ["pipelined GEMMs are off: .* 3.7 is installed", "attention is off: .*3.7"],
         ),
-        ("hardware=b200", "3.8", ["FP8 GEMMs are off: .*sm_100", "attention is off: .*sm_100"]),
-        ("hardware=h100 cache.dtype=fp8", "3.9", ["attention is off: .*cache.dtype=fp8"]),
+        (
+            "hardware=b200",
+            "3.8",
+            ["pipelined GEMMs are off: .*sm_100", "attention is off: .*sm_100"],
+        ),
+        ("hardware=h100 cache.dtype=fp8", "3.9", []),
+        ("hardware=h100 cache.page_size=16", "3.6", ["attention is off: .*page_size=64"]),
+        *(
+            (f"hardware=l40s quant={format}", "3.6", ["TMA", *gemms, "attention is off: .*sm_89"])
+            for format, gemms in (
+                *((name, ["GEMMs are off"]) for name in ("w4a16", "nvfp4", "w8a8_int8", "fp8")),
+                ("w8a16", []),
+                ("none", []),
+            )
+        ),
+        (
+            "hardware=b200 model=deepseek_lite quant=none",
+            "3.6",
+            ["attention is off: .*sm_100"],
+        ),
         ("hardware=h100 attention=torch", "3.6", ["attention kernels are off", "graphs are off"]),
     ],
 )

@@ -25,7 +25,6 @@ class BlockSparseAttention(Attention):
     """Each KV head has an index query of its own, and all of them score one index key a token."""
 
     layer: ClassVar[str] = "framework.layers.block_sparse.layer.BlockSparseLayer"
-    has_run_on_gpu: ClassVar[bool] = False
 
     index_dim: int
     index_norm_eps: float

@@ -106,7 +106,6 @@ class CompressedAttention(LayerSpec):
     may_mix_formats: ClassVar[bool] = True
     soft_cap: ClassVar[None] = None
     lacks: ClassVar[frozenset[str]] = frozenset({"fp8_cache", "deterministic", "lora"})
-    has_run_on_gpu: ClassVar[bool] = False
 
     hidden: int
     heads: int

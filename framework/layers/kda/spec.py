@@ -11,7 +11,6 @@ from framework.spec.tensors import Projection, Shard, Vector, Weight
 class KimiDelta(Recurrence):
     layer: ClassVar[str] = "framework.layers.kda.layer.KimiDeltaLayer"
     batch_invariant: ClassVar[bool] = False
-    has_run_on_gpu: ClassVar[bool] = False
 
     floor: float  # of a token's log decay
 

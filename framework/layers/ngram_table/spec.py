@@ -15,7 +15,6 @@ class NgramEmbedding(LayerSpec):
     reduces: ClassVar[bool] = True
     verifies_drafts: ClassVar[bool] = True
     lacks: ClassVar[frozenset[str]] = frozenset({"deterministic", "lora"})
-    has_run_on_gpu: ClassVar[bool] = False
 
     hidden: int
     streams: int

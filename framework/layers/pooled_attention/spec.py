@@ -51,7 +51,6 @@ class PooledAttention(LatentAttention):
 
     layer: ClassVar[str] = "framework.layers.pooled_attention.layer.PooledAttentionLayer"
     lacks: ClassVar[frozenset[str]] = frozenset({"fp8_cache", "deterministic", "lora"})
-    has_run_on_gpu: ClassVar[bool] = False
 
     indexer: PooledIndexer
 

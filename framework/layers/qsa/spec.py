@@ -17,7 +17,6 @@ class QwenSparseAttention(Attention):
 
     layer: ClassVar[str] = "framework.layers.qsa.layer.QwenSparseLayer"
     lacks: ClassVar[frozenset[str]] = frozenset({"fp8_cache", "deterministic", "lora"})
-    has_run_on_gpu: ClassVar[bool] = False
 
     index_heads: int
     index_dim: int

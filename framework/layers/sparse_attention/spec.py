@@ -99,7 +99,6 @@ class GatedSparseAttention(SparseAttention):
 
     layer: ClassVar[str] = "framework.layers.sparse_attention.layer.GatedSparseLayer"
     lacks: ClassVar[frozenset[str]] = frozenset({"lora"})
-    has_run_on_gpu: ClassVar[bool] = False
 
     @property
     def gate(self) -> Projection:
