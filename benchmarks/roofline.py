@@ -2,11 +2,12 @@
 
     python -m benchmarks.roofline model=gemma4_26b_a4b quant=fp8
 
-Every client is always busy. Prompts fill steps of their own, or short ones share the decodes' steps
-where that is faster.
+Every client is always busy. Long prompts fill steps of their own. Short ones share the decodes'
+steps, in the chunks that cost least.
 """
 
 import sys
+from math import ceil
 from statistics import fmean
 
 from framework.config.compose import compose
@@ -36,9 +37,12 @@ def limit(times: StepTimes, workload: WorkloadConfig, step_tokens: int) -> float
         for whole, shared, rest in zip(*contexts, strict=True)
     )
     prompts = clients * computed / (turns * outputs)  # their tokens, for each step of decodes
-    gemms = times.gemms(clients, clients) + prompts * alone
+    decodes = times.gemms(clients, clients)
+    gemms = decodes + prompts * alone
     if workload.prompt_tokens <= LONGEST_SHARING_PROMPT and clients > 1:
-        gemms = min(gemms, times.gemms(clients + round(prompts), clients))
+        for chunk in range(ceil(prompts), step_tokens - clients, 32):
+            mixed = times.gemms(clients + chunk, clients)
+            gemms = min(gemms, decodes + (mixed - decodes) * prompts / chunk)
     return clients / (gemms + reads + prompts * attention)
 
 
