@@ -33,7 +33,7 @@ def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator
     caches = [cache for cache in paged if cache.attended and not (cache.latent and cache.top_k)]
     if caches and plan.attention.name == "triton":
         plain = [cache for cache in caches if not cache.latent]
-        if why := no_gluon or (plain and _why_not_pipelined(plan, model, plain)):
+        if why := no_gluon or (_why_not_pipelined(plan, model, plain) if plain else None):
             yield f"Pipelined prefill attention is off: {why}"
         elif any("chunks" in spec.mechanisms for spec in model.attentions):
             yield "Pipelined prefill attention is off in the layers that attend in chunks"
