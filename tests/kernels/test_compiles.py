@@ -268,6 +268,33 @@ def test_the_gluon_gemms_fit_at_their_largest_and_keep_their_barriers_apart():
     assert exposed == []
 
 
+def compile_pipelines_of_other_formats():
+    from framework.quant.scaled import Fp8, Int8
+    from framework.quant.weight_only import Integers, Microscaled, Nvfp4
+    from partita_kernels.compiling import compile_for
+    from partita_kernels.gemm.hopper.pipeline import dense_matmul
+    from partita_kernels.launch import precompiling, why_too_large
+    from partita_kernels.operands import Activations
+    from partita_kernels.weight_only import fused
+
+    compile_for(STAND_INS[90])
+    with torch.device("meta") as meta, precompiling() as kernels:
+        for format, encoding in ((Int8(), "int8"), (Fp8(), "fp8")):
+            x = Activations.empty(torch.empty(300, 1024), torch.bfloat16, encoding, False)
+            dense_matmul(x, format.allocate((), [range(2112)], 1024, torch.bfloat16, meta), None)
+        for format, tokens in ((Integers(4, 32, True), 9), (Nvfp4(), 50), (Microscaled(4), 300)):
+            weight = format.allocate((), [range(2112)], 1024, torch.bfloat16, meta)
+            fused.linear(Activations(torch.empty(tokens, 1024, dtype=torch.bfloat16)), weight)
+    return [kernel.name for kernel in kernels], why_too_large(kernels), exposed_barriers(kernels)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+def test_the_pipelines_by_channel_and_for_four_bits_fit_and_keep_their_barriers_apart():
+    names, refusal, exposed = in_compiling_process(compile_pipelines_of_other_formats)
+    assert names == ["_blocks"] * 2 + ["_packed_pipeline"] * 3
+    assert refusal is None and exposed == []
+
+
 def compile_pipelined_attention():
     from partita_kernels.attention import paged
     from partita_kernels.attention.interface import AttentionShape, SoftmaxParams, StepShape

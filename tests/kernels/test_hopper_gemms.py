@@ -1,5 +1,8 @@
 """The 8-bit GEMMs in Gluon. The interpreter cannot run it, so these need the GPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -19,7 +22,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def on_hopper():
     if not current_gpu().gluon:
-        pytest.skip("needs Hopper and Triton 3.6")
+        pytest.skip("needs Hopper and a Triton whose Gluon we know")
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield
@@ -121,3 +124,27 @@ def test_experts_by_channel(encoding):
         moe_reference.run_experts(*inputs, each, "silu", True).sum(1) for each in (down, exact_down)
     )
     assert_no_worse(found, expected, exact, TOLERANCES[dtype])
+
+
+BUSY = """
+import torch
+while True:
+    torch.cuda._sleep(10**8)
+    torch.cuda.synchronize()
+    print(flush=True)
+"""
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8_group"])
+def test_a_process_that_shares_the_gpu_changes_no_result(encoding):
+    weight = random_matrix(encoding, torch.bfloat16, [7168], 2048)
+    x = quantize(torch.randn(8192, 2048).bfloat16(), encoding)
+    assert dense_kernel(x.tokens, weight, "whole") == "pipeline"
+    alone = fused.linear(x, weight)
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            changed = sum((fused.linear(x, weight) != alone).any() for _ in range(2000)).item()
+        finally:
+            other.kill()
+    assert changed == 0
