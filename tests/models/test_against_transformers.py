@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
+from framework.protocol import LogprobsRequest
 from tests.features.drafts import HIDDEN, Eagle3
 from tests.parallel.threads import on_every_rank
 from tests.support.checkpoints import FAMILIES, LLAMA3_ROPE, YARN, wrapper, write_checkpoint
@@ -117,7 +118,10 @@ def test_a_long_step_runs_its_last_block_only_where_it_is_read(checkpoints, fami
     last = branches[-1] = Mock(wraps=branches[-1], encoding="plain", keep_plain=False)
     plain = engine.run(*({"prompt": prompt, "max_tokens": 2} for prompt in prompts))
     scored = engine.complete(prompts, 2)
-    assert [call.args[0].tokens for call in last.call_args_list] == [3, 3, 1101, 3]
+    asked = LogprobsRequest(prompt_from=1)
+    whole = engine.run(*({"prompt": p, "max_tokens": 2, "logprobs": asked} for p in prompts))
+    assert [call.args[0].tokens for call in last.call_args_list] == [3, 3, 3, 3, 1101, 3]
+    assert [result.tokens for result in whole] == [result.tokens for result in scored]
     assert_same_as(reference_model(checkpoints(family)), prompts, scored)
     assert [result.tokens for result in plain] == [result.tokens for result in scored]
 

@@ -158,7 +158,9 @@ def test_the_indexers_workspace_is_planned_and_no_context_changes_it():
     for tokens in (128, 8192):
         counted = 2 * tokens * (ours.workspace - theirs.workspace - 64 * 128) + ours.scratch_bytes
         assert taken(tokens, 4096) == taken(tokens, 2**20) == counted
-    assert sparse.memory.workspace_bytes >= dense.memory.workspace_bytes + ours.scratch_bytes
+    # Only dense attention expands its latents.
+    common = dense.memory.workspace_bytes - theirs.scratch_bytes
+    assert sparse.memory.workspace_bytes >= common + ours.scratch_bytes
 
 
 @pytest.mark.parametrize("deterministic", ["false", "true"])

@@ -98,7 +98,7 @@ class GatedSparseAttention(SparseAttention):
     """Each head has a sink, and the sigmoid of a projection multiplies its result."""
 
     layer: ClassVar[str] = "framework.layers.sparse_attention.layer.GatedSparseLayer"
-    lacks: ClassVar[frozenset[str]] = frozenset({"lora"})
+    lacks: ClassVar[frozenset[str]] = frozenset({"deterministic", "lora"})
 
     @property
     def gate(self) -> Projection:
