@@ -39,8 +39,9 @@ SETTINGS = (
     *("speculative=ngram", "speculative.adaptive=false", "lora.slots=2"),
     *(f"scheduler.max_running={RUNNING}", f"scheduler.max_queued={QUEUED}"),
     *("scheduler.max_batch_tokens=128", "scheduler.max_wait_seconds=1"),
-    "server.response_store_bytes=100000",  # so that the store fills, and evicts
 )
+# So that the store fills and evicts, but not what a client is still using.
+STORE_BYTES, IMAGE_STORE_BYTES = 100_000, 1_000_000
 POOL_TOKENS, HYBRID_POOL_TOKENS = 640, 1280  # recurrent states and their snapshots take pages too
 WINDOW_POOL_TOKENS = 448  # windows give pages back, so more would never force a preemption
 ADAPTERS = ("a", "b", "c")
@@ -379,7 +380,8 @@ def main() -> None:
         pool = WINDOW_POOL_TOKENS if args.tower == "gemma4" else pool
         model = (f"model.path={root / 'first'}", f"cache.pool_tokens={pool}")
         model += IMAGE_SETTINGS if args.tower else ()
-        overrides = (*model, *SETTINGS, backend, *adapters, *args.overrides)
+        store = f"server.response_store_bytes={IMAGE_STORE_BYTES if args.tower else STORE_BYTES}"
+        overrides = (*model, *SETTINGS, store, backend, *adapters, *args.overrides)
         scoring = (f"model.path={root / 'encoder'}", "scheduler.max_batch_tokens=512")
         with Server(*overrides) as server, Server(*scoring) as encoder:
             try:

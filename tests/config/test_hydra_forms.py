@@ -201,14 +201,14 @@ def test_tab_completion(printed, monkeypatch, line, offers):
 @pytest.mark.slow
 def test_completion_installs_into_bash():
     script = """eval "$(python run.py -sc install=bash)"
-        COMP_LINE="python run.py model=qwen3_8" COMP_CWORD=2 hydra_bash_completion
+        COMP_LINE="python run.py model=qwen3_0" COMP_CWORD=2 hydra_bash_completion
         echo "${COMPREPLY[@]}"
     """
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     run = subprocess.run(
         ["bash", "-c", script], cwd=ROOT, env=os.environ | path, capture_output=True
     )
-    assert run.stdout == b"model=qwen3_8b\n"
+    assert run.stdout == b"model=qwen3_0_6b\n"
 
 
 def test_verbose_and_a_run_folder_without_keys(partita, tmp_path):

@@ -25,6 +25,7 @@ def run(config):
         raise CheckpointError("<b>unlucky</b>")
     if config.seed == WORKER_KILLED:
         os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)  # or it might still write its result
     if config.seed == STUCK or Path(f"hold-{config.seed}").exists():
         Path("stuck").write_text(str(os.getpid()))
         time.sleep(600)
