@@ -32,8 +32,7 @@ def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator
     paged = (cache for cache in model.caches(Shard()).values() if isinstance(cache, Paged))
     caches = [cache for cache in paged if cache.attended and not (cache.latent and cache.top_k)]
     if caches and plan.attention.name == "triton":
-        plain = [cache for cache in caches if not cache.latent]
-        if why := no_gluon or (_why_not_pipelined(plan, model, plain) if plain else None):
+        if why := no_gluon or _why_not_pipelined(plan, model, caches):
             yield f"Pipelined prefill attention is off: {why}"
         elif any("chunks" in spec.mechanisms for spec in model.attentions):
             yield "Pipelined prefill attention is off in the layers that attend in chunks"
@@ -58,6 +57,9 @@ def _why_no_gluon(plan: Plan, hardware: Hardware) -> str | None:
 
 
 def _why_not_pipelined(plan: Plan, model: Architecture, caches: list[Paged]) -> str | None:
+    caches = [cache for cache in caches if not cache.latent]  # expanded keys lie in no page
+    if not caches:
+        return None
     if plan.cache.page_size < PIPELINED_KEYS:
         return f"it needs cache.page_size={PIPELINED_KEYS} or more"
     if odd := [cache.head_dim for cache in caches if cache.head_dim not in PIPELINED_HEADS]:

@@ -22,6 +22,7 @@ from tests.parallel.test_shards import rank_model
 from tests.parallel.threads import on_every_rank
 from tests.quant.support import (
     assert_fp8_cache_rounds,
+    assert_indexer_takes_its_own_format,
     assert_runs_as,
     edited,
     expected_logprobs,
@@ -63,16 +64,7 @@ def test_an_fp8_cache_rounds_the_keys_the_values_and_the_index_keys(checkpoints)
 
 
 def test_an_indexer_may_have_another_format_than_its_attention(checkpoints):
-    def first_keys(*overrides):
-        engine = start(checkpoints(FAMILY), *overrides)
-        engine.runner.pool.slab.zero_()
-        logprobs(engine)
-        pages = engine.runner.buffers.tables.pages[engine.runner.pool.table_keys[INDEX]]
-        return engine.runner.pool.planes[INDEX][0][pages.flatten().unique()]
-
-    mixed = first_keys("quant=w8a8_int8", "quant.modules.fp8=[index_q_proj,index_k_proj]")
-    assert torch.equal(mixed, first_keys("quant=fp8"))
-    assert not torch.equal(mixed, first_keys("quant=w8a8_int8"))
+    assert_indexer_takes_its_own_format(checkpoints(FAMILY), INDEX, "index_q_proj,index_k_proj")
 
 
 def test_a_checkpoint_in_mxfp8_runs_as_its_dequantised_weights(checkpoints, tmp_path):

@@ -20,7 +20,14 @@ from partita_kernels.ops import TorchOps
 from tests.backends.test_kernel_check import TRITON, loaded
 from tests.features.drafts import Mtp
 from tests.parallel.test_shards import rank_model
-from tests.quant.support import PROMPT, assert_fp8_cache_rounds, expected_logprobs, logprobs, start
+from tests.quant.support import (
+    PROMPT,
+    assert_fp8_cache_rounds,
+    assert_indexer_takes_its_own_format,
+    expected_logprobs,
+    logprobs,
+    start,
+)
 from tests.quant.test_fp8_cache import rounded
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import plan_for, reference_model
@@ -56,16 +63,7 @@ def test_an_fp8_cache_rounds_the_latents_and_the_index_keys(checkpoints):
 
 
 def test_an_indexer_may_have_another_format_than_its_attention(checkpoints):
-    def first_keys(*overrides):
-        engine = start(checkpoints("deepseek_v32"), *overrides)
-        engine.runner.pool.slab.zero_()
-        logprobs(engine)
-        pages = engine.runner.buffers.tables.pages[engine.runner.pool.table_keys[INDEXER]]
-        return engine.runner.pool.planes[INDEXER][0][pages.flatten().unique()]
-
-    mixed = first_keys("quant=w8a8_int8", "quant.modules.fp8=[indexer]")
-    assert torch.equal(mixed, first_keys("quant=fp8"))
-    assert not torch.equal(mixed, first_keys("quant=w8a8_int8"))
+    assert_indexer_takes_its_own_format(checkpoints("deepseek_v32"), INDEXER, "indexer")
 
 
 def test_a_quantised_prediction_layer_drafts(checkpoints, tmp_path):

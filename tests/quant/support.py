@@ -89,3 +89,18 @@ def assert_fp8_cache_rounds(path, rounding_cache, plane):
     for tokens in (512, 7):
         engine.restart(replace(engine.plan.scheduler, max_batch_tokens=tokens, max_running=1))
         assert (logprobs(engine) - expected).abs().median() < 1e-4
+
+
+def assert_indexer_takes_its_own_format(path, plane, modules):
+    """Its cached keys are those of a model in FP8, though the attention is in int8."""
+
+    def first_keys(*overrides):
+        engine = start(path, *overrides)
+        engine.runner.pool.slab.zero_()
+        logprobs(engine)
+        pages = engine.runner.buffers.tables.pages[engine.runner.pool.table_keys[plane]]
+        return engine.runner.pool.planes[plane][0][pages.flatten().unique()]
+
+    mixed = first_keys("quant=w8a8_int8", f"quant.modules.fp8=[{modules}]")
+    assert torch.equal(mixed, first_keys("quant=fp8"))
+    assert not torch.equal(mixed, first_keys("quant=w8a8_int8"))

@@ -17,7 +17,7 @@ from triton.language.extra.cuda import globaltimer
 from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch, warps_for
-from partita_kernels.norm.fused import _load_sum
+from partita_kernels.norm.fused import add_to_residual, load_sum, rms_norm
 from partita_kernels.operands import Activations, Encoding
 
 SLOTS = tl.constexpr(3)
@@ -108,7 +108,7 @@ def _all_reduce_norm(
     previous = (slot + SLOTS - 1) % SLOTS * RANKS * SENDER + token * WIDTH
 
     piece = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
-    row = _load_sum(partials + token * STRIDE + piece, piece < WIDTH, PARTIALS, WIDTH)
+    row = load_sum(partials + token * STRIDE + piece, piece < WIDTH, PARTIALS, WIDTH)
     tl.debug_barrier()  # every thread has read `slot` before the piece arrives and it moves on
     _send(row, peers, current + rank * SENDER + piece, piece < WIDTH)
     for sender in tl.static_range(RANKS):
@@ -131,13 +131,8 @@ def _all_reduce_norm(
         tl.device_assert((fatal == 0) | (columns > 0), "a rank never joined the all-reduce")
 
     if weight is not None:
-        total = stream + gain * total
-        if scalar is not None:
-            total *= tl.load(scalar)
-        total = total.to(residual.dtype.element_ty).to(tl.float32)
-        tl.store(residual + places, total, inside)
-        total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-        total *= scale.to(tl.float32) + offset
+        total = add_to_residual(total, stream, residual + places, inside, gain, scalar)
+        total = rms_norm(total, scale, eps, offset, WIDTH)
     if plain is not None:
         tl.store(plain + places, total, inside)
     if codes is not None:

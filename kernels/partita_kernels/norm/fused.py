@@ -9,13 +9,38 @@ from partita_kernels.operands import Activations, Encoding
 
 
 @triton.jit
-def _load_sum(
+def load_sum(
     first: tl.tensor, inside: tl.tensor, PARTIALS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     total = tl.load(first, inside, 0.0).to(tl.float32)
     for partial in tl.static_range(1, PARTIALS):
         total += tl.load(first + partial * WIDTH, inside, 0.0).to(tl.float32)
     return total
+
+
+@triton.jit
+def add_to_residual(
+    total: tl.tensor,
+    old: tl.tensor,
+    residual: tl.tensor,
+    inside: tl.tensor,
+    gain: tl.tensor,
+    scalar: tl.tensor,
+) -> tl.tensor:
+    """`old` was loaded from `residual`. Returns the new values, rounded as they are stored."""
+    total = old + gain * total
+    if scalar is not None:
+        total *= tl.load(scalar)
+    updated = total.to(residual.dtype.element_ty)
+    tl.store(residual, updated, inside)
+    return updated.to(tl.float32)
+
+
+@triton.jit
+def rms_norm(
+    row: tl.tensor, scale: tl.tensor, eps: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * (scale.to(tl.float32) + offset)
 
 
 # residual += gain * sum(partials); then the residual's RMS norm, plain, quantised or both.
@@ -51,16 +76,11 @@ def _add_norm(
     inside = columns < WIDTH
     scale = tl.load(weight + columns, inside, 0.0)
     await_inputs(OVERLAP, EARLY)
-    total = _load_sum(partials + token * STRIDE + columns, inside, PARTIALS, WIDTH)
+    total = load_sum(partials + token * STRIDE + columns, inside, PARTIALS, WIDTH)
     if residual is not None:
         stream = residual + token * WIDTH + columns
-        total = tl.load(stream, inside, 0.0) + gain * total
-        if scalar is not None:
-            total *= tl.load(scalar)
-        updated = total.to(residual.dtype.element_ty)
-        tl.store(stream, updated, inside)
-        total = updated.to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * (scale.to(tl.float32) + offset)
+        total = add_to_residual(total, tl.load(stream, inside, 0.0), stream, inside, gain, scalar)
+    normed = rms_norm(total, scale, eps, offset, WIDTH)
     if plain is not None:
         tl.store(plain + token * WIDTH + columns, normed, inside)
     if codes is not None:
@@ -81,7 +101,7 @@ def _sum_partials(
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * C + tl.arange(0, C)
-    total = _load_sum(
+    total = load_sum(
         partials + token * PARTIALS * WIDTH + columns, columns < WIDTH, PARTIALS, WIDTH
     )
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
