@@ -66,10 +66,16 @@ class Linear:
         y = self._gemm.linear(x, self.weight, self.bias)
         return self._adapted(y, x, segments) if segments else y
 
-    def gated(self, x: Activations, activation: str, segments: Segments | None = None) -> Tensor:
+    def gated(
+        self, x: Activations, activation: str, reader: "Linear", segments: Segments | None = None
+    ) -> Activations:
+        """In a form that `reader` takes."""
         if segments and self._factors:
-            return self._adapted(self(x), x, segments, activation)
-        return self._gemm.gated_linear(x, self.weight, self.bias, activation)
+            return Activations(self._adapted(self(x), x, segments, activation))
+        blocked = self.encoding == reader.encoding == "fp8_group"
+        if blocked and self.bias is None and not reader.keep_plain:
+            return self._ops.gemm.gated_codes(x, self.weight, activation)
+        return Activations(self._gemm.gated_linear(x, self.weight, self.bias, activation))
 
     def partials(
         self, x: Activations, segments: Segments | None = None, *, precise: bool = False

@@ -32,7 +32,7 @@ class Buckets:
         self.samples = _ladder(
             max_sequences, [(1, 1), (7, 8), (8, 16), (16, 64), (64, max_sequences)]
         )
-        large = [(16, 32), (32, 64), (64, 512), (128, 3072), (256, 8192), (1024, max_tokens)]
+        large = [(16, 32), (32, 64), (64, 1536), (128, 3072), (256, 8192), (1024, max_tokens)]
         self.mixed = _ladder(max_tokens, large)
 
     def shapes(self) -> list[StepShape]:

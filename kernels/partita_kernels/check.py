@@ -57,7 +57,7 @@ ROW_KERNELS = {
     ),
     "embedding": ("locate", "embed"),
     "activation_quant": ("quantize",),
-    "gemm": GEMMS,
+    "gemm": (*GEMMS, "gated_codes"),
     "indexer": ("norm_rope_and_store", "slots_of"),
     "kda": ("sigmoid_gated_norm",),
     "ngram_table": ("look_up", "gate"),

@@ -132,6 +132,11 @@ def invariant() -> bool:
     return _invariant.get()
 
 
+def starts_next_early(tokens: int) -> bool:
+    """A small kernel's EARLY: the GEMMs of so few tokens wait for weights, which they may fetch."""
+    return tokens <= 64
+
+
 def few_rows(tokens: int) -> bool:
     """So few cannot fill the GPU, and each may get more threads to cut its latency."""
     return tokens <= 256 and not invariant()

@@ -72,6 +72,7 @@ class Matrix(NamedTuple):
     extras: tuple[Tensor, ...] = ()  # whatever else a format keeps, with the same expert axis
     bias: Tensor | None = None  # of experts: [experts, outputs]. A dense GEMM is given its own
     packing: Packing | None = None
+    fresh: bool = False  # the launch before writes the values, so they cannot be fetched early
 
     def expert(self, index: int) -> "Matrix":
         scales = None if self.scales is None else self.scales[index]

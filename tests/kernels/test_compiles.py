@@ -234,14 +234,15 @@ def checked_kernels(*overrides):
 def test_the_start_up_check_reaches_every_family_of_kernels():
     model = "model=qwen3_30b_a3b quant=fp8_block model.config_overrides.num_hidden_layers=2"
     names, missed = in_compiling_process(checked_kernels, *model.split())
-    assert missed == 0 and {"pipelined_flash", "_blocks", "_resident"} <= set(names)
+    assert missed == 0 and {"pipelined_flash", "_blocks", "_stream"} <= set(names)
 
 
 def compile_gluon_gemms():
     from framework.quant.scaled import Fp8Block
     from partita_kernels.compiling import compile_for
-    from partita_kernels.gemm.hopper.pipeline import dense_matmul, expert_matmuls
-    from partita_kernels.gemm.hopper.resident import resident_matmul
+    from partita_kernels.gemm.choice import Stream, sharing_teams
+    from partita_kernels.gemm.hopper.pipeline import dense_codes, dense_matmul, expert_matmuls
+    from partita_kernels.gemm.hopper.streaming import stream_matmul
     from partita_kernels.launch import precompiling
     from partita_kernels.operands import Activations
 
@@ -256,7 +257,13 @@ def compile_gluon_gemms():
         expert_matmuls(x, *routes, up, down, "gelu", has_gaps=False)
         dense_matmul(x, up.expert(0), "silu")
         x = Activations.empty(torch.empty(64, 2048), torch.float16, "fp8_group", keep_plain=False)
-        resident_matmul(x, Fp8Block().allocate((), [range(256)], 2048, torch.float16, meta), 1)
+        tall = Fp8Block().allocate((), [range(17408)] * 2, 2048, torch.float16, meta)
+        stream_matmul(x, tall, Stream(3, 1), "silu")
+        stream_matmul(x, tall, Stream(1, 1), None)
+        deep = Fp8Block().allocate((), [range(17408)] * 2, 5120, torch.float16, meta)
+        x = Activations.empty(torch.empty(256, 5120), torch.float16, "fp8_group", keep_plain=False)
+        assert sharing_teams(256, deep)
+        dense_codes(x, deep, "silu")
     shared = [kernel.metadata.shared for kernel in kernels if kernel.name != "_group"]
     return shared, exposed_barriers(kernels)
 
@@ -264,7 +271,7 @@ def compile_gluon_gemms():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
 def test_the_gluon_gemms_fit_at_their_largest_and_keep_their_barriers_apart():
     shared, exposed = in_compiling_process(compile_gluon_gemms)
-    assert len(shared) == 4 and max(shared) <= 227 * 1024
+    assert len(shared) == 6 and max(shared) <= 227 * 1024
     assert exposed == []
 
 

@@ -4,7 +4,7 @@ import torch
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.reference import dequantize, quantize
 from partita_kernels.gemm import fused, reference
-from partita_kernels.gemm.choice import dense_kernel
+from partita_kernels.gemm.choice import dense_kernel, is_narrow_and_deep
 from partita_kernels.gemm.per_head import per_head_matmul
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.moe import fused as moe
@@ -40,6 +40,22 @@ def test_a_narrow_matrix_is_read_again_for_each_token(dtype, tokens, inputs):
     assert dense_kernel(tokens, weight, "whole") == "vectors"
     expected = reference.linear_partials(x, weight, precise=True)[:, 0]
     assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
+
+
+def test_a_narrow_and_deep_matrix_is_split_and_summed(dtype):
+    weight = random_matrix("plain", dtype, [47, 47], 4104)
+    x, bias = Activations(torch.randn(37, 4104).to(dtype)), torch.randn(94).to(dtype)
+    assert is_narrow_and_deep(37, weight)
+    expected = reference.linear_partials(x, weight, bias, precise=True)[:, 0]
+    assert_close(fused.linear(x, weight, bias), expected, TOLERANCES[dtype])
+
+
+def test_a_long_row_is_split_for_one_token(dtype):
+    weight, x = random_matrix("plain", dtype, [150], 5760), torch.randn(1, 5760).to(dtype)
+    assert dense_kernel(1, weight, "terms") == "vectors"
+    partials = fused.linear_partials(Activations(x), weight)
+    assert partials.shape[1] == 3
+    assert_close(partials.sum(1), x.float() @ weight.values.float().T, 1e-4)
 
 
 @pytest.mark.parametrize("encoding", ["int8", "fp8", "fp8_group"])

@@ -1,4 +1,4 @@
-"""The 8-bit GEMMs in Gluon. The interpreter cannot run it, so these need the GPU."""
+"""The GEMMs in Gluon. The interpreter cannot run it, so these need the GPU."""
 
 import subprocess
 import sys
@@ -8,11 +8,16 @@ import torch
 
 from partita_kernels.activation_quant.reference import dequantize, quantize
 from partita_kernels.gemm import fused, reference
-from partita_kernels.gemm.choice import dense_kernel, expert_kernel, pipelines_by_channel
+from partita_kernels.gemm.choice import (
+    dense_kernel,
+    expert_kernel,
+    pipelines_by_channel,
+    sharing_teams,
+)
 from partita_kernels.gpu import current_gpu
 from partita_kernels.moe import fused as moe
 from partita_kernels.moe import reference as moe_reference
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Activations, Matrix
 from partita_kernels.routing.reference import NO_EXPERT
 from tests.support.tensors import TOLERANCES, assert_close, assert_no_worse, random_matrix
 
@@ -41,23 +46,88 @@ def test_dense(dtype, tokens):
         assert_close(fused.gated_linear(x, weight, None, activation), gated, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("tokens", [2, 17, 61])
-@pytest.mark.parametrize(
-    ("kind", "outputs", "inputs", "splits"),
-    [("whole", 5120, 2048, 1), ("terms", 2048, 4096, 4), ("terms", 256, 1536, 2)],
-)
-def test_resident(tokens, kind, outputs, inputs, splits):
-    weight = random_matrix("fp8_group", torch.bfloat16, [outputs], inputs)
-    assert dense_kernel(tokens, weight, kind) == "resident"
+def uneven_input(tokens, inputs, encoding, dtype=torch.bfloat16):
     values = torch.randn(tokens, inputs) * torch.logspace(-1, 1, inputs) * torch.rand(tokens, 1)
-    x = quantize(values.bfloat16(), "fp8_group")
-    partials = (
-        fused.linear_partials(x, weight) if kind == "terms" else fused.linear(x, weight)[:, None]
-    )
+    return quantize(values.to(dtype), encoding)
+
+
+def assert_matches(x, weight, kind):
     expected = reference.linear_partials(x, weight, precise=True)[:, 0]
-    assert partials.shape[1] == splits
-    # Hopper's tensor cores keep about 14 bits while they sum FP8 products.
-    assert_close(partials.sum(1), expected, 1e-3 if splits > 1 else TOLERANCES[torch.bfloat16])
+    if kind == "gated":
+        found, expected = (
+            fused.gated_linear(x, weight, None, "silu"),
+            reference.gated(expected, "silu"),
+        )
+    else:
+        found = (
+            fused.linear(x, weight) if kind == "whole" else fused.linear_partials(x, weight).sum(1)
+        )
+    assert_close(found, expected, TOLERANCES[weight.dtype])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "tokens"),
+    [
+        ("fp8_group", 2),
+        ("fp8_group", 17),
+        ("fp8_group", 61),
+        ("plain", 9),
+        ("int8", 33),
+        ("fp8", 5),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "parts", "inputs"),
+    [
+        ("whole", [5120], 1152),
+        ("whole", [17024], 640),
+        ("gated", [8576, 8576], 1408),
+        ("gated", [17408, 17408], 768),
+        ("terms", [2048], 4096),
+        ("terms", [4096], 6016),
+    ],
+)
+def test_stream(encoding, tokens, kind, parts, inputs):
+    weight = random_matrix(encoding, torch.bfloat16, parts, inputs)
+    assert dense_kernel(tokens, weight, kind) == "stream"
+    assert_matches(uneven_input(tokens, inputs, encoding), weight, kind)
+
+
+@pytest.mark.parametrize("encoding", ["fp8_group", "int8"])
+@pytest.mark.parametrize(
+    ("kind", "parts", "inputs", "tokens"),
+    [
+        ("whole", [5120], 6016, 1055),
+        ("whole", [5120], 12288, 200),
+        ("gated", [4352, 4352], 5120, 470),
+    ],
+)
+def test_teams_that_share_steps(encoding, kind, parts, inputs, tokens):
+    weight = random_matrix(encoding, torch.bfloat16, parts, inputs)
+    assert dense_kernel(tokens, weight, kind) == "pipeline" and sharing_teams(tokens, weight)
+    steps = [uneven_input(tokens, inputs, encoding) for _ in range(2)]
+    assert_matches(steps[0], weight, kind)
+    # In turn and without a pause, so that sums taken too early would be those of the other step.
+    results = [fused.linear(x, weight) for x in steps * 20]
+    assert all(torch.equal(result, results[at % 2]) for at, result in enumerate(results))
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 601), (torch.float16, 3000)])
+def test_a_gated_gemm_in_16_bits(dtype, tokens):
+    weight = random_matrix("plain", dtype, [4352, 4352], 2944)
+    assert dense_kernel(tokens, weight, "gated") == "pipeline"
+    assert bool(sharing_teams(tokens, weight)) == (tokens == 601)
+    strided = torch.randn(tokens, 2952).to(dtype)[:, 3:2947]
+    assert_matches(Activations(strided), weight, "gated")
+
+
+@pytest.mark.parametrize("tokens", [470, 4100])
+def test_a_gated_gemm_quantises_for_the_next(tokens):
+    weight = random_matrix("fp8_group", torch.bfloat16, [4352, 4352], 5120)
+    x = uneven_input(tokens, 5120, "fp8_group")
+    found, expected = (each.gated_codes(x, weight, "silu") for each in (fused, reference))
+    assert_no_worse(*(dequantize(*each[1:]) for each in (found, expected)), expected.plain, 0.004)
+    assert_close(found.scales, expected.scales, TOLERANCES[torch.bfloat16])
 
 
 @pytest.mark.parametrize("tokens", [25, 700, 5000])

@@ -17,5 +17,5 @@ class MlpLayer(Layer):
         self.feeds(self._gate_up)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        inner = self._gate_up.gated(x, self._activation, batch.segments)
-        return self._down.partials(Activations(inner), batch.segments)
+        inner = self._gate_up.gated(x, self._activation, self._down, batch.segments)
+        return self._down.partials(inner, batch.segments)

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels import operands
-from partita_kernels.launch import await_inputs, launch, warps_for
+from partita_kernels.launch import await_inputs, launch, starts_next_early, warps_for
 from partita_kernels.operands import Activations, Encoding
 
 GROUP = tl.constexpr(operands.GROUP)
@@ -69,9 +69,10 @@ def _encode(
     ENCODING: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EARLY)
     rows = tl.program_id(0).to(tl.int64) * R + tl.arange(0, R)
     columns = tl.arange(0, C)[None, :]
     live = rows < tokens
@@ -93,5 +94,6 @@ def quantize(x: Tensor, encoding: Encoding) -> Activations:
     rows = max(1, 2048 // columns)
     grid = (triton.cdiv(tokens, rows),)
     warps = warps_for(rows * columns)
-    launch(_encode, grid, x, codes, scales, tokens, width, encoding, rows, columns, num_warps=warps)
+    layout = (width, encoding, rows, columns, starts_next_early(tokens))
+    launch(_encode, grid, x, codes, scales, tokens, *layout, num_warps=warps)
     return Activations(x, codes, scales)

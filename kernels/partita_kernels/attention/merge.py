@@ -5,7 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.attention.flash import Results, store_heads
-from partita_kernels.launch import await_inputs, launch, padded_width, warps_for, within
+from partita_kernels.launch import (
+    await_inputs,
+    launch,
+    padded_width,
+    starts_next_early,
+    warps_for,
+    within,
+)
 
 INF = tl.constexpr(float("inf"))
 
@@ -119,5 +126,5 @@ def merge(parts: Tensor, part_lse: Tensor, first_parts: Tensor, results: Results
     long_parts = block_parts
     if tokens <= 8 and dim <= 128:  # a long context's parts then fit in registers all at once
         long_parts, warps = 128, 4
-    sizes = (heads, head_dim, dim, block_heads, block_parts, long_parts, tokens == 1)
+    sizes = (heads, head_dim, dim, block_heads, block_parts, long_parts, starts_next_early(tokens))
     launch(_merge, grid, parts, part_lse, first_parts, *results, *sizes, num_warps=warps)

@@ -100,7 +100,10 @@ def _preferred(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
         if gpu.gluon and usual and shape.tokens >= LEAST_EXPANDING:
             new = Tiles(128, 64, 8, 3, peel=True, tma=True, pipelined=True)
         narrow = wide if attention_shape.heads >= 64 else Tiles(16, 64, 4, 2)
-        return Tiling(narrow, wide, new, 2 * gpu.sms, max(1, gpu.sms - 16), shape.tokens > 8)
+        programs = 2 * gpu.sms
+        if gpu.sm == 90 and narrow != wide and shape.tokens > 4:  # one program fills an SM
+            narrow, programs = Tiles(16, 32, 4, 5), gpu.sms
+        return Tiling(narrow, wide, new, programs, max(1, gpu.sms - 16), shape.tokens > 8)
     whole = shape.tokens > SPLIT_PREFILL_TOKENS
     pipelined = gpu.gluon and attention_shape.head_dim in (64, 128) and whole
     if 128 < attention_shape.head_dim <= 256:
@@ -112,9 +115,10 @@ def _preferred(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
     if attention_shape.fp8 and attention_shape.head_dim <= 128 and shape.tokens > 2:
         # Half the bytes leave half the time, and a single warp waits at no barrier.
         return Tiling(Tiles(16, 32, 1, 5), prefill, prefill, 8 * gpu.sms, gpu.sms)
-    # A narrow tile holds two such tokens at most, so it would read a shared prefix many times.
-    if attention_shape.heads >= 8 * attention_shape.kv_heads and shape.tokens > 8:
-        prefixes = shape.mixed and shape.tokens <= SPLIT_PREFILL_TOKENS
-        programs = (gpu.sms * 11 // 4, gpu.sms * (3 if prefixes else 1))
-        return Tiling(Tiles(16, 64, 2, 3), prefill, prefill, *programs, prefixes)
-    return Tiling(Tiles(16, 64, 4, 3), prefill, prefill, 4 * gpu.sms, gpu.sms)
+    # A narrow tile holds four such tokens at most, so it would read a shared prefix many times.
+    group = attention_shape.heads // attention_shape.kv_heads
+    prefixes = group >= 4 and shape.mixed and 8 < shape.tokens <= SPLIT_PREFILL_TOKENS
+    narrow, programs = Tiles(16, 64, 4, 3), 4 * gpu.sms
+    if group >= 8 and shape.tokens > 8:
+        narrow, programs = Tiles(16, 64, 2, 3), gpu.sms * 11 // 4
+    return Tiling(narrow, prefill, prefill, programs, gpu.sms * (3 if prefixes else 1), prefixes)

@@ -7,11 +7,12 @@ from partita_kernels.activation.fused import gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.fused import quantize
 from partita_kernels.gemm import reference
-from partita_kernels.gemm.choice import dense_kernel, resident_splits
+from partita_kernels.gemm.choice import dense_kernel, is_narrow_and_deep, stream_of, vector_splits
 from partita_kernels.gemm.tile import Tiles, prepare, tile_matmul, tile_order
 from partita_kernels.gemm.tiling import Kind, dense_tiles, invariant_tiles
 from partita_kernels.gemm.vector import vector_matmul
 from partita_kernels.launch import await_inputs, invariant, launch
+from partita_kernels.norm.fused import sum_partials
 from partita_kernels.operands import Activations, Matrix
 
 
@@ -101,15 +102,16 @@ def _multiply(
     tokens, precise = x.tokens, kind == "precise"
     kernel = dense_kernel(tokens, weight, kind, bias is not None)
     if kernel == "vectors":
-        return vector_matmul(x, weight, bias, activation, precise)[:, None]
+        splits = vector_splits(weight, kind, bias is not None)
+        return vector_matmul(x, weight, bias, activation, precise, splits)
     if x.codes is None:
         x = quantize(x.operand("plain"), weight.encoding)
-    if kernel == "resident":
-        from partita_kernels.gemm.hopper.resident import (
-            resident_matmul,
-        )
+    if kernel != "tiles" and weight.encoding == "plain":
+        x = Activations(x.operand("plain").contiguous())
+    if kernel == "stream" and (stream := stream_of(weight, kind)):
+        from partita_kernels.gemm.hopper.streaming import stream_matmul
 
-        return resident_matmul(x, weight, resident_splits(weight, kind))
+        return stream_matmul(x, weight, stream, activation)
     if kernel == "pipeline":
         from partita_kernels.gemm.hopper.pipeline import dense_matmul
 
@@ -127,11 +129,13 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
         tiles = invariant_tiles(False, head, gated=False)
         return matmul(Activations(x), head, None, tiles, precise=True)[:, 0]
     if dense_kernel(len(x), head, "precise") == "vectors":
-        return vector_matmul(Activations(x), head, None, None, precise=True)
+        return vector_matmul(Activations(x), head, None, None, precise=True)[:, 0]
     return reference.logits(x, weight)
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    if is_narrow_and_deep(x.tokens, weight):
+        return sum_partials(linear_partials(x, weight, bias, precise=True), weight.dtype)
     partials = _multiply(x, weight, bias, "whole")
     return reference.linear(x, weight, bias) if partials is None else partials[:, 0]
 
@@ -140,6 +144,16 @@ def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation
     has_gate = halves(activation) == 2
     partials = _multiply(x, weight, bias, "gated", activation) if has_gate else None
     return gated(linear(x, weight, bias), activation) if partials is None else partials[:, 0]
+
+
+def gated_codes(x: Activations, weight: Matrix, activation: str) -> Activations:
+    """Left unquantised unless the GEMM can do that as it stores."""
+    if halves(activation) == 2 and dense_kernel(x.tokens, weight, "gated") == "pipeline":
+        from partita_kernels.gemm.hopper.pipeline import dense_codes
+
+        codes = quantize(x.operand("plain"), "fp8_group") if x.codes is None else x
+        return dense_codes(codes, weight, activation)
+    return Activations(gated_linear(x, weight, None, activation))
 
 
 def linear_partials(

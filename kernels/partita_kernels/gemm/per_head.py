@@ -5,7 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.gpu import current_gpu
-from partita_kernels.launch import await_inputs, invariant, launch, padded_width, within
+from partita_kernels.launch import (
+    await_inputs,
+    invariant,
+    launch,
+    padded_width,
+    starts_next_early,
+    within,
+)
 
 
 # out[t, h] = x[t, h] @ w[h], for the first `count[0]` tokens; the others are left alone.
@@ -30,6 +37,7 @@ def _per_head(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PRELOAD: tl.constexpr,
     EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -40,12 +48,12 @@ def _per_head(
     w += head * W_HEAD + channels[:, None] * W_K + columns * W_N
     WHOLE: tl.constexpr = K == BLOCK_K and N % BLOCK_N == 0
     held = (channels[:, None] < K) & (columns < N)
-    if EARLY:
+    if PRELOAD:
         weights = tl.load(w) if WHOLE else tl.load(w, held, 0.0)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EARLY)
     tokens = tl.load(count)
     if tl.program_id(1) * BLOCK_M < tokens:
-        if not EARLY:
+        if not PRELOAD:
             weights = tl.load(w) if WHOLE else tl.load(w, held, 0.0)
         rows = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
         live = within(rows < tokens, channels[None, :], K)
@@ -68,5 +76,15 @@ def per_head_matmul(x: Tensor, weight: Tensor, count: Tensor, mostly_live: bool)
         block_m, block_n = max(16, block_m // 2), max(16, block_n // 2)
     grid = (heads * triton.cdiv(outputs, block_n), triton.cdiv(tokens, block_m))
     layout = (*x.stride()[:2], *weight.stride(), heads, inputs, outputs, block_m, block_n, block_k)
-    launch(_per_head, grid, x, weight, out, count, *layout, mostly_live)
+    launch(
+        _per_head,
+        grid,
+        x,
+        weight,
+        out,
+        count,
+        *layout,
+        mostly_live,
+        starts_next_early(tokens),
+    )
     return out

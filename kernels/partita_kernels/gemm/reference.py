@@ -44,6 +44,11 @@ def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation
     return gated(_matmul(x, weight, bias, precise=False), activation).to(weight.dtype)
 
 
+def gated_codes(x: Activations, weight: Matrix, activation: str) -> Activations:
+    """`gated_linear` between two matrices in fp8_block, as the second one's input."""
+    return quantize(gated_linear(x, weight, None, activation), "fp8_group")
+
+
 def linear_partials(
     x: Activations, weight: Matrix, bias: Tensor | None = None, *, precise: bool = False
 ) -> Tensor:

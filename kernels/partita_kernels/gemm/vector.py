@@ -1,7 +1,8 @@
-"""Products of a single token, where waiting for the weights is all that takes time.
+"""GEMMs of a single token, where waiting for the weights is all that takes time.
 
 A program holds a few whole rows of weights in registers. It asks for them while the kernel before
-it still runs, and quantises its own input, which saves a launch.
+it still runs, and quantises its own input, which saves a launch. One persistent kernel for a whole
+MoE block takes twice as long as these overlapped launches on an H100.
 """
 
 import math
@@ -22,9 +23,11 @@ from partita_kernels.launch import await_cycles, await_inputs, clock, launch
 from partita_kernels.operands import Activations, Encoding, Matrix
 
 GROUP = tl.constexpr(operands.GROUP)
-# The programs of a matrix up to this size all start at once. If they also asked at once, the few
-# loads of the kernel before would wait behind theirs, so they ask at the pace of the memory.
+# Most programs of a matrix up to this size start at once. If they also asked at once, the few
+# loads of the kernel before would wait behind theirs, so those of the first wave ask at the pace of
+# the memory.
 STAGGERED_BYTES = 16 << 20
+REGISTERS = 65536  # of an SM
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class _Variant:
     k: int  # the inputs, padded
     adjacent: int  # inputs that a thread reads at once
     packed: bool  # and whether it multiplies them at once
-    inputs: int
+    inputs: int  # of a split
+    splits: int
     outputs: int
     stride: int  # of the input's rows
     choices: int
@@ -41,12 +45,18 @@ class _Variant:
     scale_rows: int
     activation: str | None
     halves: int
+    first_wave: int  # programs
 
 
 @triton.jit
 def _channels(V: tl.constexpr) -> tl.tensor:
     """Weights and input must get the same layout, or one would pass through shared memory."""
     return tl.max_contiguous(tl.arange(0, V.k), V.adjacent)[None, :]
+
+
+@triton.jit
+def _split(V: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % V.splits
 
 
 @triton.jit
@@ -67,7 +77,8 @@ def _load_rows(
     """Weights [V.n, V.k] from row `first` on, and their scales."""
     HEIGHT: tl.constexpr = V.outputs * V.halves
     rows = expert.to(tl.int64) * HEIGHT + first + tl.arange(0, V.n)
-    weights = tl.load(w + rows[:, None] * V.inputs + _channels(V), _channels(V) < V.inputs, 0.0)
+    lines = rows * V.splits + _split(V)
+    weights = tl.load(w + lines[:, None] * V.inputs + _channels(V), _channels(V) < V.inputs, 0.0)
     if V.encoding == "fp8_group":
         block = expert * tl.cdiv(HEIGHT, V.scale_rows) + first // V.scale_rows
         return weights, _group_scales(w_scales + block * tl.cdiv(V.inputs, GROUP), V)
@@ -80,6 +91,7 @@ def _load_rows(
 @triton.jit
 def _load_input(x: tl.tensor, x_scales: tl.tensor, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Values [1, V.k] and their scales. Without `x_scales`, they are quantised here."""
+    x += _split(V) * V.inputs
     values = tl.load(x + row * V.stride + _channels(V), _channels(V) < V.inputs, 0.0)
     tl.debug_barrier()  # or ptxas saves registers by leaving some loads for later
     if V.encoding == "plain":
@@ -111,10 +123,12 @@ def _multiply(x: tl.tuple, w: tl.tuple, V: tl.constexpr) -> tl.tensor:
         return tl.sum(w[0].to(KIND) * x[0].to(KIND), 1) * scale
 
 
-# out[row] = x[row] @ w.T (+ bias, gated). With `ids`, a row is a pair, as in `moe/fused.py`.
+# out[row, split] = that part of x[row] @ w.T (+ bias, gated). Only plain weights are split.
+# With `ids`, a row is a pair, as in `moe/fused.py`. A down GEMM reads them at once: the gated one
+# before it has waited for them.
 #
-# Grid: (outputs / V.n, rows). All tensors are contiguous. V.n divides the outputs, and a block of
-# scales. A down GEMM reads `ids` at once: the gated one before it has waited for them.
+# Grid: (outputs / V.n * V.splits, rows). All tensors are contiguous. V.n divides the outputs, and a
+# block of scales.
 @triton.jit
 def _vector(
     x: tl.tensor,
@@ -132,10 +146,12 @@ def _vector(
     GATED: tl.constexpr = V.halves == 2
     FIRST: tl.constexpr = V.activation is not None  # of an MLP's two GEMMs
     AWAITS_ROUTER: tl.constexpr = FIRST and ids is not None
-    first, row = tl.program_id(0) * V.n, tl.program_id(1)
+    first, row = tl.program_id(0) // V.splits * V.n, tl.program_id(1)
     await_inputs(OVERLAP and AWAITS_ROUTER)
     if OVERLAP and ids is None:
-        await_cycles(clock(), tl.program_id(0) * stagger)
+        await_cycles(
+            clock(), tl.where(tl.program_id(0) < V.first_wave, tl.program_id(0) * stagger, 0.0)
+        )
     expert = row * 0 if ids is None else tl.load(ids + row, cache_modifier=".cg")
     weights = _load_rows(w, w_scales, tl.maximum(expert, 0), first, V)
     if GATED:
@@ -158,21 +174,30 @@ def _vector(
         result = activate_gated(result, up, V.activation)
     elif FIRST:
         result = activate(result, V.activation)
-    tl.store(out + row * V.outputs + columns, result * gain)
+    tl.store(out + (row * V.splits + _split(V)) * V.outputs + columns, result * gain)
 
 
-def _shares(weight: Matrix, rows: int, gated: bool) -> tuple[int, int]:
+def _shares(weight: Matrix, rows: int, gated: bool, splits: int) -> tuple[int, int]:
     """A program's outputs and warps."""
     height, inputs = weight.values.shape[-2:]
-    outputs, row_bytes = height // (1 + gated), row_block(inputs) * weight.values.itemsize
+    outputs, row_bytes = height // (1 + gated), row_block(inputs // splits) * weight.values.itemsize
     if weight.encoding != "plain" and row_bytes >= 512:  # packed dot products leave registers free
         warps = max(1, min(4, row_bytes // 1024))
         per_thread = 256 if warps == 1 else 128
     else:
         warps, per_thread = max(1, min(4, row_bytes // 512)), 128 if row_bytes < 512 else 64
+    warps *= max(1, row_bytes // 8192)
     most = min(per_thread * 32 * warps // (row_bytes << gated), outputs * rows // current_gpu().sms)
     block = weight.scale_rows if weight.encoding == "fp8_group" else 0
     return math.gcd(1 << max(1, most).bit_length() - 1, outputs, block), warps
+
+
+def _first_wave(weight: Matrix, values: Tensor, rows: int, warps: int, splits: int) -> int:
+    """About how many programs start at once, by the registers that their rows and input take."""
+    words, size = row_block(values.shape[1] // splits) // 4, weight.values.itemsize
+    input_size = size if values.itemsize == size else 5  # to quantise it takes float32
+    registers = words * (rows * size + input_size) + 8 * 32 * warps
+    return REGISTERS // registers * current_gpu().sms
 
 
 def _launch(
@@ -187,22 +212,26 @@ def _launch(
     encoded = weight.encoding != "plain" and x.codes is not None
     values = x.operand(weight.encoding if encoded else "plain")
     assert values.stride(1) == 1 and weight.values.is_contiguous()
-    (rows, outputs), inputs = out.shape, weight.values.shape[-1]
-    n, warps = _shares(weight, rows, halves(activation) == 2)
+    rows, splits, outputs = out.shape
+    inputs = weight.values.shape[-1] // splits
+    n, warps = _shares(weight, rows, halves(activation) == 2, splits)
     whole = inputs % 16 == 0 and row_block(inputs) >= 16 * 32 * warps
     packed = whole and weight.encoding != "plain" and not triton.knobs.runtime.interpret
     variant = _Variant(
-        *(n, row_block(inputs), 16 // values.itemsize, packed, inputs, outputs),
+        *(n, row_block(inputs), 16 // values.itemsize, packed, inputs, splits, outputs),
         values.stride(0) if rows > 1 else inputs,
         *(1 if ids is None else ids.shape[1], weight.encoding, weight.scale_rows, activation),
         halves(activation),
+        _first_wave(weight, values, n * halves(activation), warps, splits),
     )
-    program_bytes = weight.values.nbytes * n / outputs * (weight.values.nbytes <= STAGGERED_BYTES)
+    program_bytes = (
+        weight.values.nbytes * n / outputs / splits * (weight.values.nbytes <= STAGGERED_BYTES)
+    )
     stagger = program_bytes / current_gpu().bytes_a_cycle
     tensors = (values, x.scales if encoded else None, weight.values, weight.scales, bias, out)
     launch(
         _vector,
-        (outputs // n, rows),
+        (outputs // n * splits, rows),
         *tensors,
         ids,
         pair_weights,
@@ -214,13 +243,18 @@ def _launch(
 
 
 def vector_matmul(
-    x: Activations, weight: Matrix, bias: Tensor | None, activation: str | None, precise: bool
+    x: Activations,
+    weight: Matrix,
+    bias: Tensor | None,
+    activation: str | None,
+    precise: bool,
+    splits: int = 1,
 ) -> Tensor:
-    """[tokens, outputs], in float32 if `precise`."""
+    """[tokens, splits, outputs], in float32 if `precise` or split."""
+    assert splits == 1 or (bias is None and not activation and weight.encoding == "plain")
+    dtype = torch.float32 if precise or splits > 1 else weight.dtype
     outputs = len(weight.values) // halves(activation)
-    out = weight.values.new_empty(
-        x.tokens, outputs, dtype=torch.float32 if precise else weight.dtype
-    )
+    out = weight.values.new_empty(x.tokens, splits, outputs, dtype=dtype)
     return _launch(x, weight, bias, activation, out)
 
 
@@ -237,5 +271,7 @@ def expert_matmuls(
     assert x.operand(gate_up.encoding).is_contiguous() and ids.is_contiguous()
     _, hidden, width = down.values.shape
     out = (ids.new_zeros if has_gaps else ids.new_empty)((ids.numel(), hidden), dtype=down.dtype)
-    inner = _launch(x, gate_up, gate_up.bias, activation, out.new_empty(len(out), width), ids)
-    return _launch(Activations(inner), down, down.bias, None, out, ids, weights)
+    inner = _launch(x, gate_up, gate_up.bias, activation, out.new_empty(len(out), 1, width), ids)
+    return _launch(Activations(inner[:, 0]), down, down.bias, None, out[:, None], ids, weights)[
+        :, 0
+    ]

@@ -1,7 +1,5 @@
 """Experts as two grouped GEMMs: by tiles, unless a more special kernel takes them."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -123,10 +121,24 @@ def expert_matmul(
     return out
 
 
-def _tiles(ids: Tensor, weight: Matrix, gated: bool) -> Tiles:
+def _grouped_matmul(
+    x: Activations,
+    weight: Matrix,
+    grouping: Grouping,
+    activation: str | None,
+    pair_weights: Tensor | None = None,
+    zeroed: bool = False,
+) -> Tensor:
+    ids, gated = grouping.ids, activation is not None
+    if activation != UNGATED and pipelines_by_channel(ids.numel(), weight):
+        from partita_kernels.gemm.hopper import pipeline
+
+        return pipeline.expert_matmul(x, weight, grouping, activation, pair_weights, zeroed)
     if invariant():
-        return invariant_tiles(ids.numel() > 96 * len(weight.values), weight, gated)
-    return expert_tiles(len(ids), ids.shape[1], weight, gated)
+        tiles = invariant_tiles(ids.numel() > 96 * len(weight.values), weight, gated)
+    else:
+        tiles = expert_tiles(len(ids), ids.shape[1], weight, gated)
+    return expert_matmul(x, weight, grouping, tiles, activation, pair_weights, zeroed)
 
 
 def _by_tiles(
@@ -139,17 +151,8 @@ def _by_tiles(
     has_gaps: bool,
 ) -> Tensor:
     grouping = group_pairs(ids, len(gate_up.values))
-
-    def multiply(x: Activations, weight: Matrix, activation: str | None, *rest: Any) -> Tensor:
-        if activation != UNGATED and pipelines_by_channel(ids.numel(), weight):
-            from partita_kernels.gemm.hopper import pipeline
-
-            return pipeline.expert_matmul(x, weight, grouping, activation, *rest)
-        tiles = _tiles(ids, weight, gated=activation is not None)
-        return expert_matmul(x, weight, grouping, tiles, activation, *rest)
-
-    inner = quantize(multiply(x, gate_up, activation), down.encoding)
-    return multiply(inner, down, None, weights, has_gaps)
+    inner = quantize(_grouped_matmul(x, gate_up, grouping, activation), down.encoding)
+    return _grouped_matmul(inner, down, grouping, None, weights, has_gaps)
 
 
 def run_experts(

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.activation_quant.fused import row_block, store_quantized
-from partita_kernels.launch import await_inputs, few_rows, launch, warps_for
+from partita_kernels.launch import await_inputs, few_rows, launch, starts_next_early, warps_for
 from partita_kernels.operands import Activations, Encoding
 
 
@@ -138,7 +138,7 @@ def add_norm(
         assert encoding == "plain" and out.is_contiguous()
         result = Activations(out)
     columns = row_block(width)
-    layout = (partials.stride(0), count, width, encoding, columns, tokens == 1)
+    layout = (partials.stride(0), count, width, encoding, columns, starts_next_early(tokens))
     warps = warps_for(columns, per_thread=8 if few_rows(tokens) else 16)
     numbers = (float(eps), float(gain), float(offset))
     launch(

@@ -202,10 +202,13 @@ def scan_chunks(x: Tokens, decay: Decay, states: States, work: Work, out: Tensor
         *(scores, solved, factors, work.chunks, work.lengths, tokens, variant),
         num_stages=1,
     )
-    launch(
-        _scan_chunks,
-        (min(len(work.prefills) * variant.heads * variant.value_blocks, 4 * gpu.sms),),
-        *(x.queries, x.keys, x.values, decay.skip, scores, solved, factors, out),
-        *(work.prefills, work.lengths, tokens, *place_of(states), variant),
-        num_stages=1,
-    )
+    items = len(work.prefills) * variant.heads * variant.value_blocks
+    rest = (scores, solved, factors, out, work.prefills, work.lengths, tokens, *place_of(states))
+    usual = narrow and variant.key_dim == 128 and variant.value_dim % chunk == 0
+    if gpu.gluon and usual and variant.whole_tiles and solved is not None and decay.skip is None:
+        from partita_kernels.recurrent.hopper import pipelined_scan  # only some Tritons can
+
+        operands = (*x[:3], *rest, variant)
+        return launch(pipelined_scan, (min(items, gpu.sms),), *operands, num_warps=4, maxnreg=168)
+    grid = (min(items, 4 * gpu.sms),)
+    launch(_scan_chunks, grid, *x[:3], decay.skip, *rest, variant, num_stages=1)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from partita_kernels.activation.fused import sigmoid
 from partita_kernels.activation_quant.fused import row_block, store_quantized
-from partita_kernels.launch import await_inputs, invariant, launch, warps_for
+from partita_kernels.launch import await_inputs, invariant, launch, starts_next_early, warps_for
 from partita_kernels.operands import GROUP, Activations, Encoding
 from partita_kernels.recurrent.chunked import scan_chunks
 from partita_kernels.recurrent.convolution import convolve
@@ -43,13 +43,14 @@ def _gated_norm(
     GATE_FIRST: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     lines, columns = tl.program_id(0) * R + tl.arange(0, R), tl.arange(0, C)[None, :]
     tokens, groups = (lines // GROUPS).to(tl.int64)[:, None], (lines % GROUPS)[:, None]
     inside, places = (lines < count)[:, None] & (columns < WIDTH), groups * WIDTH + columns
     factors = tl.load(weight + groups % WEIGHT_GROUPS * WIDTH + columns, inside, 0.0)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EARLY)
     values = tl.load(x + tokens * (GROUPS * WIDTH) + places, inside, 0.0).to(tl.float32)
     gains = tl.load(gate + tokens * GATE_STRIDE + places, inside, 0.0).to(tl.float32)
     gains *= sigmoid(gains)
@@ -86,6 +87,7 @@ def gated_norm(
         (triton.cdiv(lines, rows),),
         *(x, gate, weight, *out, lines, float(eps)),
         *(group, groups, len(weight) // group, gate.stride(0), gate_first, rows, columns),
+        starts_next_early(len(x)),
         num_warps=warps_for(rows * columns),
     )
     return out

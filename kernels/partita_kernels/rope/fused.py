@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.launch import await_inputs, few_rows, launch, padded_width, warps_for, within
+from partita_kernels.launch import (
+    await_inputs,
+    few_rows,
+    launch,
+    padded_width,
+    starts_next_early,
+    warps_for,
+    within,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class _Heads:
     line: int = 0  # from one token's key to the next in the cache, and so for values
     keys_as_values: bool = False
     value_norm: bool = False
+    early: bool = False
 
 
 @triton.jit
@@ -117,7 +126,7 @@ def _rope_and_store(
         if H.norm_offset != 0:
             own, other = own.to(tl.float32) + H.norm_offset, other.to(tl.float32) + H.norm_offset
         norm = own, other, eps
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, H.early)
     FIRST_KEY: tl.constexpr = H.queries * H.query_step * H.dim
     FIRST_VALUE: tl.constexpr = FIRST_KEY + (0 if H.keys_as_values else H.keys * H.dim)
     qkv += token * (FIRST_VALUE + H.keys * H.value_dim)
@@ -180,7 +189,7 @@ def _latent_rope_and_store(
     channels, columns = tl.arange(0, H.width)[None, :], tl.arange(0, LATENT_WIDTH)[None, :]
     in_key, in_content = channels < H.dim, columns < LATENT
     gain = tl.load(norm + columns, in_content, 0.0)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, H.early)
     angles += token * 2 * H.pairs
     if tl.program_id(1) + 1 < tl.num_programs(1):
         heads = tl.program_id(1) * H.block + tl.arange(0, H.block)[:, None]
@@ -240,6 +249,7 @@ def rope_and_store(
         line=line,
         keys_as_values=keys_as_values,
         value_norm=value_norm,
+        early=starts_next_early(tokens),
     )
     out = qkv.new_empty(tokens, heads, dim)
     grid = (tokens * (triton.cdiv(heads, block) + triton.cdiv(kv_heads, shape.key_block)),)
@@ -272,6 +282,7 @@ def latent_rope_and_store(
         interleaved=interleaved,
         page=cache.shape[2],
         block=16,
+        early=starts_next_early(tokens),
     )
     rotated, entries = queries.new_empty(queries.shape), latent.new_empty(latent.shape)
     grid = (tokens, triton.cdiv(heads, shape.block) + 1)

@@ -50,4 +50,4 @@ def widened(weight: Matrix) -> Matrix:
     out = weight.values.new_empty(height, variant.inputs, dtype=weight.dtype)
     grid = (triton.cdiv(variant.inputs, INPUTS), triton.cdiv(height, ROWS))
     launch(_widen, grid, tensors(weight), out, height, variant)
-    return Matrix(out, weight.dtype)
+    return Matrix(out, weight.dtype, fresh=True)

@@ -1,1 +1,1 @@
-"""Products in `fp8_block` on Hopper, with their pipeline written out in Triton's Gluon."""
+"""GEMMs on Hopper, with their pipelines written out in Triton's Gluon."""

@@ -1,4 +1,4 @@
-"""The kernel. One warp copies weights into a ring of buffers, and two gather the tokens.
+"""The kernel. One warp copies weights into a ring of buffers, and two bring the tokens.
 
 Two groups of four warps take 64 tokens each. While one scales a block's sums, the other has the
 tensor cores.
@@ -6,6 +6,7 @@ tensor cores.
 
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -17,10 +18,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from partita_kernels.activation.fused import activate_gated
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
+from partita_kernels.gemm.choice import sharing_teams
 from partita_kernels.gemm.grouping import Grouping, group_pairs
-from partita_kernels.gemm.hopper import units
+from partita_kernels.gemm.hopper import handover, units
+from partita_kernels.gemm.hopper.gating import gated
 from partita_kernels.gemm.hopper.units import BLOCK, FLAT, ROWS, STAGES, Variant
 from partita_kernels.gluon import async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
@@ -47,19 +49,19 @@ def _copy_weights(
     # Experts often wait for memory, which serves two adjacent steps faster together.
     RUN: gl.constexpr = 2 - DEPTH % 2 if V.experts > 0 else 1
     only = gl.arange(0, 1, units.in_each_warp(1, 1))
-    unit, turn = gl.program_id(0), 0
+    unit, turn, step = units.first_unit(work, V), 0, 0
     while unit < work[0]:
         expert, _place, _first, _count, column = units.locate(unit, work, V)
         line = expert * (2 * BLOCK * V.columns) + column
-        for k in range(0, DEPTH, RUN):
-            step = turn * DEPTH + k
+        begin, end = units.steps_of(unit, work, V)
+        for k in range(begin, end, RUN):
             at = step % STAGES
             for ahead in gl.static_range(RUN):
                 mbarrier.wait(free.index(at + ahead), (step // STAGES & 1) ^ 1)
                 mbarrier.expect(full.index(at + ahead), 2 * BLOCK * BLOCK)
             for side in gl.static_range(2):
                 for ahead in gl.static_range(RUN):
-                    corner = [line + side * APART, (k + ahead) * BLOCK]
+                    corner = [line + side * APART, (k + ahead) * tiles.shape[2]]
                     tile = tiles.index(2 * (at + ahead) + side)
                     tma_load(w, corner, full.index(at + ahead), tile)
             for ahead in gl.static_range(RUN * V.blocked):
@@ -68,9 +70,10 @@ def _copy_weights(
                     target = scales.index(2 * (at + ahead) + side)
                     async_load(target, source + only)
                 async_copy.mbarrier_arrive(full.index(at + ahead), increment_count=False)
+            step += RUN
         if V.claims:  # as late as can be, so that all programs end together
             units.claim(turn, work)
-        unit, turn = units.unit_after(turn, work, V), turn + 1
+        unit, turn = units.unit_after(unit, turn, work, V), turn + 1
 
 
 @gluon.jit
@@ -88,7 +91,7 @@ def _copy_tokens(
     channels = gl.arange(0, BLOCK, gl.SliceLayout(0, _memory_layout(8, 2)))
     scale_lanes = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [2], [0]))
     await_inputs(OVERLAP and not V.claims)
-    unit, turn = gl.program_id(0), 0
+    unit, turn, step = units.first_unit(work, V), 0, 0
     while unit < work[0]:
         where = units.locate(unit, work, V)
         rows, scale_rows, count = where[2] + lanes, where[2] + scale_lanes, where[3]
@@ -97,18 +100,23 @@ def _copy_tokens(
             scale_rows = units.pairs_at(scale_lanes, where, work) // V.choices
         if V.claims:
             units.await_rows(where, work, V)
-        codes = (x + rows.to(gl.int64) * V.inputs)[:, None] + channels[None, :]
-        for k in range(DEPTH):
-            step = turn * DEPTH + k
+        if V.experts > 0:
+            codes = (x + rows.to(gl.int64) * V.inputs)[:, None] + channels[None, :]
+        begin, end = units.steps_of(unit, work, V)
+        for k in range(begin, end):
             at = step % STAGES
             mbarrier.wait(free.index(at), (step // STAGES & 1) ^ 1)
-            live = (lanes < count)[:, None]
-            async_load(tiles.index(at), codes + k * BLOCK, live, ".cg")
+            if V.experts > 0:
+                async_load(tiles.index(at), codes + k * BLOCK, (lanes < count)[:, None], ".cg")
+            else:
+                mbarrier.expect(full.index(at), ROWS * BLOCK)
+                tma_load(x, [where[2], k * tiles.shape[2]], full.index(at), tiles.index(at))
             if V.blocked:
                 source = x_scales + scale_rows * DEPTH + k
                 async_load(scales.index(at), source, scale_lanes < count)
             async_copy.mbarrier_arrive(full.index(at), increment_count=False)
-        unit, turn = units.unit_after(turn, work, V), turn + 1
+            step += 1
+        unit, turn = units.unit_after(unit, turn, work, V), turn + 1
 
 
 @gluon.jit
@@ -142,7 +150,8 @@ def _sum_channels(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tu
     """Unscaled, so the tensor cores add it all up."""
     tokens, _, weights, _, full, free = ring
     KIND: gl.constexpr = gl.int32 if tokens.dtype == gl.int8 else gl.float32
-    left = gl.zeros([HALF, BLOCK], KIND, SUMS)
+    SHAPE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, tokens.shape[2] // 4])
+    left = gl.zeros([HALF, BLOCK], KIND, SHAPE)
     right = left
     for step in range(steps[0], steps[1]):
         at = step % STAGES
@@ -152,6 +161,7 @@ def _sum_channels(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tu
         second = warpgroup_mma(own, weights.index(2 * at + 1).permute((1, 0)), right, is_async=True)
         left, right = warpgroup_mma_wait(0, deps=[first, second])
         mbarrier.arrive(free.index(at))
+    left, right = gl.convert_layout(left, SUMS), gl.convert_layout(right, SUMS)
     return left.to(gl.float32), right.to(gl.float32)
 
 
@@ -182,18 +192,6 @@ def _scaled(
 
 
 @gluon.jit
-def _gated(gate: gl.tensor, up: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    if V.activation == "silu":  # Triton's care for denormals would double the work after the loop
-        return gate * up * gl.inline_asm_elementwise(
-            "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0;"  # the factor is -log2(e)
-            "add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;",
-            "=f,f", [gate], gl.float32, True, 1,
-        )  # fmt: skip
-    else:
-        return activate_gated(gate, up, V.activation)
-
-
-@gluon.jit
 def _store(lines: gl.tensor, values: gl.tensor, live: gl.tensor, room: gl.tensor) -> None:
     """`room` is the outputs from here on, where a tile may pass their end."""
     LAYOUT: gl.constexpr = lines.type.layout.parent
@@ -204,7 +202,43 @@ def _store(lines: gl.tensor, values: gl.tensor, live: gl.tensor, room: gl.tensor
 
 
 @gluon.jit
+def _store_unit(
+    sums: gl.tuple,
+    where: gl.tuple,
+    targets: gl.tuple,
+    work: gl.tuple,
+    results: gl.tuple,
+    FIRST: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    """`targets` holds the rows of `out`, and the pairs whose weights go into `out_scales`."""
+    left, right = sums
+    rows, pairs = targets
+    out, out_scales, pair_weights = results[:3]
+    expert, _, first, count, column = where
+    lanes = FIRST + gl.arange(0, HALF, rows.type.layout)
+    scale_lanes = FIRST + gl.arange(0, HALF, BY_ROW)
+    lines = out + column + rows.to(gl.int64) * V.outputs
+    if V.activation is None:
+        RAGGED: gl.constexpr = V.outputs % (2 * BLOCK) > 0
+        _store(lines, left, lanes < count, V.outputs - column if RAGGED else None)
+        _store(lines + BLOCK, right, lanes < count, V.outputs - column - BLOCK if RAGGED else None)
+    elif out_scales is None:
+        _store(lines, gated(left, right, V.activation), lanes < count, None)
+    else:
+        gains = gl.load(pair_weights + pairs, scale_lanes < count, 0.0) if V.experts > 0 else 1.0
+        inner = gated(left, right, V.activation)
+        scales = gl.maximum(gl.max(gl.abs(inner), 1), SMALLEST_AMAX) / 448.0
+        _store(lines, inner * (1.0 / scales)[:, None], lanes < count, None)
+        places = (first + scale_lanes) * V.columns + column // BLOCK
+        gl.store(out_scales + places, scales * gains, scale_lanes < count)
+        if V.experts > 0:
+            units.announce_rows(gl.minimum(count - FIRST, HALF), expert, work)
+
+
+@gluon.jit
 def _run_unit(
+    unit: gl.tensor,
     where: gl.tuple,
     steps: gl.tuple,
     work: gl.tuple,
@@ -213,35 +247,24 @@ def _run_unit(
     FIRST: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    out, out_scales, pair_weights, x_scales, w_scales = results
-    expert, _, first, count, column = where
+    out, out_scales, pair_weights, x_scales, w_scales, handed, flags = results
     STORED: gl.constexpr = _memory_layout(out.dtype.element_ty.primitive_bitwidth, 4)
     lanes = FIRST + gl.arange(0, HALF, gl.SliceLayout(1, STORED))
-    scale_lanes, rows = FIRST + gl.arange(0, HALF, BY_ROW), first + lanes
-    if out_scales is not None:
-        pairs = units.pairs_at(scale_lanes, where, work)
+    pairs, rows = FIRST + gl.arange(0, HALF, BY_ROW), where[2] + lanes
+    if V.experts > 0 and out_scales is not None:
+        pairs = units.pairs_at(pairs, where, work)
     elif V.experts > 0 and V.activation is None:
         rows = units.pairs_at(lanes, where, work)
-    if V.blocked:
-        left, right = _sum_blocks(steps, ring, FIRST)
+    sums = _sum_blocks(steps, ring, FIRST) if V.blocked else _sum_channels(steps, ring, FIRST)
+    if not V.blocked and w_scales is not None:
+        sums = _scaled(sums, where, work, (x_scales, w_scales, pair_weights), FIRST, V)
+    if not V.shares:
+        _store_unit(sums, where, (rows, pairs), work, results, FIRST, V)
+    elif units.steps_of(unit, work, V)[1] < V.inputs // BLOCK:
+        handover.give(sums, (handed, flags), FIRST // HALF)
     else:
-        sums = _sum_channels(steps, ring, FIRST)
-        left, right = _scaled(sums, where, work, (x_scales, w_scales, pair_weights), FIRST, V)
-    lines = out + column + rows.to(gl.int64) * V.outputs
-    if V.activation is None:
-        RAGGED: gl.constexpr = V.outputs % (2 * BLOCK) > 0
-        _store(lines, left, lanes < count, V.outputs - column if RAGGED else None)
-        _store(lines + BLOCK, right, lanes < count, V.outputs - column - BLOCK if RAGGED else None)
-    elif out_scales is None:
-        _store(lines, _gated(left, right, V), lanes < count, None)
-    else:
-        gains = gl.load(pair_weights + pairs, scale_lanes < count, 0.0)
-        inner = _gated(left, right, V)
-        scales = gl.maximum(gl.max(gl.abs(inner), 1), SMALLEST_AMAX) / 448.0
-        _store(lines, inner * (1.0 / scales)[:, None], lanes < count, None)
-        places = (first + scale_lanes) * V.columns + column // BLOCK
-        gl.store(out_scales + places, scales * gains, scale_lanes < count)
-        units.announce_rows(gl.minimum(count - FIRST, HALF), expert, work)
+        whole = handover.take(sums, unit, work, (handed, flags), FIRST // HALF, V)
+        _store_unit(whole, where, (rows, pairs), work, results, FIRST, V)
 
 
 @gluon.jit
@@ -249,25 +272,26 @@ def _multiply(
     work: gl.tuple, results: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr, V: gl.constexpr
 ) -> None:
     """It stores only what came of the copied tokens, so it need not wait for the launch before."""
-    DEPTH: gl.constexpr = V.inputs // BLOCK
-    unit, turn = gl.program_id(0), 0
+    unit, turn, step = units.first_unit(work, V), 0, 0
     while unit < work[0]:
-        where, steps = units.locate(unit, work, V), (turn * DEPTH, (turn + 1) * DEPTH)
+        begin, end = units.steps_of(unit, work, V)
+        where, steps = units.locate(unit, work, V), (step, step + end - begin)
         if where[3] > FIRST:
-            _run_unit(where, steps, work, results, ring, FIRST, V)
+            _run_unit(unit, where, steps, work, results, ring, FIRST, V)
         else:
-            for step in range(steps[0], steps[1]):
-                mbarrier.wait(ring[4].index(step % STAGES), step // STAGES & 1)
-                mbarrier.arrive(ring[5].index(step % STAGES))
-        unit, turn = units.unit_after(turn, work, V), turn + 1
+            for passed in range(steps[0], steps[1]):
+                mbarrier.wait(ring[4].index(passed % STAGES), passed // STAGES & 1)
+                mbarrier.arrive(ring[5].index(passed % STAGES))
+        unit, turn, step = units.unit_after(unit, turn, work, V), turn + 1, steps[1]
 
 
 # out = x @ w.T, gated or not. With experts, rows are gathered and scattered as in `moe/fused.py`.
 #
 #   x, out      contiguous; w has whole blocks of inputs, and of outputs unless it is dense,
 #               ungated and not `blocked`
-#   out_scales  between the two GEMMs of experts: `out` is then codes, and the pairs' weights
-#               are folded into their scales
+#   out_scales  between the two GEMMs of an MLP: `out` is then codes, and the weights of any
+#               pairs are folded into their scales
+#   handed, flags  as in `handover.py`, if teams share the steps
 #   progress    [1 + experts], zero at first: the units claimed, and each expert's stored blocks
 #
 # Grid: at most one program for each SM.
@@ -283,23 +307,26 @@ def _blocks(
     members: gl.tensor,
     pair_weights: gl.tensor,
     progress: gl.tensor,
+    handed: gl.tensor,
+    flags: gl.tensor,
     tokens: gl.tensor,
     V: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     ring = (
-        gl.allocate_shared_memory(w.dtype, [STAGES, ROWS, BLOCK], w.layout),
+        gl.allocate_shared_memory(w.dtype, [STAGES, ROWS, w.block_shape[1]], w.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], FLAT),
-        gl.allocate_shared_memory(w.dtype, [2 * STAGES, BLOCK, BLOCK], w.layout),
+        gl.allocate_shared_memory(w.dtype, [2 * STAGES, BLOCK, w.block_shape[1]], w.layout),
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT),
-        barriers(STAGES, 1 + (2 + V.blocked) * 32),  # full: the copy engine, each copying thread
+        # Full: the copy engine, and each copying thread.
+        barriers(STAGES, 1 + (V.experts == 0) + (2 + V.blocked) * 32),
         barriers(STAGES, 2),  # free
     )
     # Experts are grouped just before their first GEMM. The second may read that at once.
     await_inputs(OVERLAP and V.experts > 0 and not V.claims)
     total, ends, claims = units.survey(tokens, counts, V)
     work = (total, tokens, ends, members, progress, claims)
-    results = (out, out_scales, pair_weights, x_scales, w_scales)
+    results = (out, out_scales, pair_weights, x_scales, w_scales, handed, flags)
     gl.warp_specialize(
         [
             (_multiply, (work, results, ring, gl.constexpr(0), V)),
@@ -328,17 +355,25 @@ def _launch(
     experts, columns = len(weight.values) if grouping else 0, triton.cdiv(height, 2 * GROUP)
     tokens, choices = grouping.ids.shape if grouping else (len(codes), 1)
     tiles = grouping.row_tiles(experts, ROWS.value) if grouping else triton.cdiv(tokens, ROWS.value)
+    teams = 0 if grouping else sharing_teams(tokens, weight)
+    programs = teams * tiles or min(tiles * columns, current_gpu().sms)
+    room = (None, None)
+    if teams:
+        handed = codes.new_empty(programs, ROWS.value, 2 * GROUP, dtype=torch.float32)
+        room = handed, codes.new_empty(programs, 2, dtype=torch.int64)
     variant = Variant(
-        *(inputs, out[0].shape[1], columns, activation),
+        *(inputs * codes.itemsize, out[0].shape[1], columns, activation),
         *(experts, max(32, triton.next_power_of_2(experts)), choices),
         blocked=blocked,
         claims=blocked and experts > 0 and not activation,
+        shares=teams > 0,
     )
-    rows = describe(weight.values.view(-1, inputs), [GROUP, GROUP])
+    tile = [GROUP, GROUP // codes.itemsize]
+    rows = describe(weight.values.view(-1, inputs), tile)
     lists = grouping[1:] if grouping else (None, None)
-    tensors = (codes, x.scales, rows, weight.scales, *out, *lists, *links)
-    grid = (min(tiles * columns, current_gpu().sms),)
-    launch(_blocks, grid, *tensors, tokens, variant, num_warps=4)
+    inputs_and_scales = (codes if grouping else describe(codes, tile), x.scales)
+    tensors = (*inputs_and_scales, rows, weight.scales, *out, *lists, *links, *room)
+    launch(_blocks, (programs,), *tensors, tokens, variant, num_warps=4)
 
 
 def dense_matmul(x: Activations, weight: Matrix, activation: str | None) -> Tensor:
@@ -346,6 +381,14 @@ def dense_matmul(x: Activations, weight: Matrix, activation: str | None) -> Tens
     out = weight.values.new_empty(x.tokens, outputs, dtype=weight.dtype)
     _launch(x, weight, activation, (out, None))
     return out
+
+
+def dense_codes(x: Activations, weight: Matrix, activation: str) -> Activations:
+    """A gated GEMM in fp8_block, quantised for the next."""
+    codes = weight.values.new_empty(x.tokens, len(weight.values) // 2)
+    out = codes, codes.new_empty(len(codes), codes.shape[1] // GROUP, dtype=torch.float32)
+    _launch(x, weight, activation, out)
+    return Activations(None, *out)
 
 
 def expert_matmul(

@@ -3,6 +3,10 @@
 Programs take every n-th unit. The experts' down GEMM instead starts on the SMs that the
 gated one has left, and claims units as it goes, so that memory is never idle between the two.
 It waits for each expert's inner rows, not for the launch.
+
+A dense GEMM whose last wave would be part empty is cut by steps instead, as in Stream-K. A team has
+a program for each tile of tokens, and an equal range of all the columns' steps. It goes through
+its columns backwards, so the sums that another team completes are ready long before their turn.
 """
 
 from dataclasses import dataclass
@@ -16,14 +20,14 @@ from partita_kernels import operands
 from partita_kernels.gluon import barriers, thread_barrier
 
 BLOCK, ROWS, STAGES = gl.constexpr(operands.GROUP), gl.constexpr(128), gl.constexpr(4)
-BAND = gl.constexpr(8)  # tiles of tokens that run together, so that they share weights in L2
+BAND = gl.constexpr(16)  # tiles of tokens that run together, so that they share weights in L2
 CLAIMS = gl.constexpr(8)  # more than STAGES + 1, so that none is overwritten before it is read
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @dataclass(frozen=True)
 class Variant:
-    inputs: int
+    inputs: int  # in bytes
     outputs: int
     columns: int  # units across the outputs
     activation: str | None  # gated, if set
@@ -32,6 +36,7 @@ class Variant:
     choices: int
     blocked: bool  # fp8_block; otherwise a token and an output have one scale each
     claims: bool  # the down GEMM of experts in fp8_block
+    shares: bool  # teams cut the steps evenly
 
 
 @gluon.constexpr_function
@@ -70,7 +75,10 @@ def locate(unit: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tuple:
     """A unit's expert, its first place among that expert's pairs, its first sorted row, the
     expert's rows from there on, and its first output column."""
     WIDTH: gl.constexpr = 2 * BLOCK if V.activation is None else BLOCK
-    if V.experts == 0:
+    if V.shares:
+        first = gl.program_id(0) % gl.cdiv(work[1], ROWS) * ROWS
+        return 0, 0, first, work[1] - first, unit * WIDTH
+    elif V.experts == 0:
         tokens, within = work[1], unit % (BAND * V.columns)
         first_tile = unit // (BAND * V.columns) * BAND
         height = gl.minimum(gl.cdiv(tokens, ROWS) - first_tile, BAND)
@@ -84,6 +92,38 @@ def locate(unit: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tuple:
         first = gl.max(gl.where(passed, row_ends, 0), 0) + place
         end = gl.min(gl.where(passed, 2**31 - 1, row_ends), 0)
         return gl.sum(passed.to(gl.int32), 0), place, first, end - first, unit % V.columns * WIDTH
+
+
+@gluon.jit
+def team_start(program: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """The first step of a program's team, counted through all the columns."""
+    members = gl.cdiv(work[1], ROWS)
+    return program // members * (V.columns * V.inputs // BLOCK) // (gl.num_programs(0) // members)
+
+
+@gluon.jit
+def _team_range(work: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    next_team = gl.program_id(0) + gl.cdiv(work[1], ROWS)
+    return team_start(gl.program_id(0), work, V), team_start(next_team, work, V)
+
+
+@gluon.jit
+def steps_of(unit: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """The range of a unit's steps that falls to this program."""
+    DEPTH: gl.constexpr = V.inputs // BLOCK
+    if V.shares:
+        begin, end = _team_range(work, V)
+        return gl.maximum(begin - unit * DEPTH, 0), gl.minimum(end - unit * DEPTH, DEPTH)
+    else:
+        return 0, DEPTH
+
+
+@gluon.jit
+def first_unit(work: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    if V.shares:
+        return (_team_range(work, V)[1] - 1) // (V.inputs // BLOCK)
+    else:
+        return gl.program_id(0)
 
 
 @gluon.jit
@@ -103,13 +143,15 @@ def claim(turn: gl.tensor, work: gl.tuple) -> None:
 
 
 @gluon.jit
-def unit_after(turn: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    if V.claims:
+def unit_after(unit: gl.tensor, turn: gl.tensor, work: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    if V.shares:
+        return gl.where(_team_range(work, V)[0] < unit * (V.inputs // BLOCK), unit - 1, work[0])
+    elif V.claims:
         slots, filled = work[5]
         mbarrier.wait(filled.index(turn % CLAIMS), turn // CLAIMS & 1)
         return gl.max(slots.index(turn % CLAIMS).load(in_each_warp(1, gl.num_warps())), 0)
     else:
-        return gl.program_id(0) + (turn + 1) * gl.num_programs(0)
+        return unit + gl.num_programs(0)
 
 
 @gluon.jit
