@@ -4,10 +4,10 @@ import numpy as np
 from msgspec import structs
 
 from framework.arithmetic import round_up
+from framework.frontend.checks import check_token_ids
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Params
-from framework.frontend.sampling import check_token_ids
 from framework.protocol import Sampling
 
 MOST_WORDS, LONGEST_WORD = 128, 64  # each step compares a reply's end with all of them

@@ -6,9 +6,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from framework.errors import ConfigError
+from framework.frontend.checks import check_range
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
-from framework.frontend.sampling import RANGES, check_range
+from framework.frontend.sampling import RANGES
 
 
 class Defaults(Struct, frozen=True, kw_only=True):

@@ -12,20 +12,27 @@ from framework.frontend.bans import ban_field, with_bans
 from framework.frontend.chat.constraint import chat_grammar
 from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.checks import (
+    CONTEXT_OVERFLOW,
+    LONGEST_SALT,
+    check_length,
+    check_range,
+    check_token_ids,
+    check_truncation,
+)
 from framework.frontend.errors import RequestError
 from framework.frontend.grammars import GRAMMAR_FIELDS, Grammars
 from framework.frontend.images.sources import Picture
 from framework.frontend.model import ServedModel
 from framework.frontend.prompts import EncodedPrompt, effort, encode_prompt, image_sources
 from framework.frontend.request import Job, Params, as_list
-from framework.frontend.sampling import check_range, check_token_ids, resolve_sampling
+from framework.frontend.sampling import resolve_sampling
 from framework.frontend.sizes import check_biases, check_expansion
 from framework.frontend.stops import Pattern
 from framework.protocol import Grammar, LogprobsRequest, Sampling, Submit
 
 _INLINE_EFFORT = 1024  # under a millisecond, which is less than a thread would add
 _HUGE_EFFORT = 2**21  # these take turns, or together they would take all threads and memory
-LONGEST_SALT = 1024
 _JOBS_AT_ONCE = 32  # then the event loop gets a turn
 
 
@@ -90,12 +97,12 @@ class Gate:
         check_expansion([(each.job.params.n, each.submit) for each in admitted], self._limits)
         return admitted
 
-    def check_count(self, prompts: int) -> None:
+    def check_count(self, prompts: int, field: str = "prompt") -> None:
         if not prompts:
-            raise RequestError("prompt", "must not be empty")
+            raise RequestError(field, "must not be empty")
         if prompts > (most := self._limits.prompts):
             problem = f"has {prompts} prompts, over {most} (server.limits.prompts)"
-            raise RequestError("prompt", problem)
+            raise RequestError(field, problem)
 
     async def encode(self, jobs: Sequence[Job], max_len: int) -> list[EncodedPrompt]:
         pictures = await self._pictures(jobs)
@@ -169,8 +176,7 @@ class Gate:
         check_range("priority", params.priority, -(2**31), 2**31 - 1)
         if params.data_parallel_rank is not None:
             check_range("data_parallel_rank", params.data_parallel_rank, 0, self._replicas - 1)
-        if len(params.cache_salt) > LONGEST_SALT:
-            raise RequestError("cache_salt", f"is longer than {LONGEST_SALT} characters")
+        check_length("cache_salt", params.cache_salt, LONGEST_SALT)
         sampling = resolve_sampling(params, self._sampling_defaults, model.vocabulary)
         stop_ids = () if params.ignore_eos else self._eos_ids
         if params.stop_token_ids:
@@ -180,8 +186,7 @@ class Gate:
                 raise RequestError("stop_token_ids", "leave no token for min_tokens")
         if ban_field(params):
             sampling = await asyncio.to_thread(with_bans, sampling, params, model, stop_ids)
-        if (kept := params.truncate_prompt_tokens) is not None and kept != -1:
-            check_range("truncate_prompt_tokens", kept, 1, self._max_len, "or -1")
+        check_truncation(params.truncate_prompt_tokens, self._max_len)
         for field in ("stop", "stop_regex"):
             if stops := getattr(params, field):
                 self._check_stops(field, as_list(stops))
@@ -221,7 +226,7 @@ class Gate:
         if count is None:
             usual = job.default_max_tokens or self._model.defaults.max_new_tokens or room
             count = max(min(max(usual, job.params.min_tokens), room), 1)
-        context = f"this model's maximum context length is {self._max_len}"
+        context = f"this model's {CONTEXT_OVERFLOW} is {self._max_len}"
         context += f"; the prompt has {prompt_tokens}"
         check_range("max_tokens", count, 0, room, context)
         check_range("min_tokens", job.params.min_tokens, 0, count)

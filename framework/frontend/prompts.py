@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from framework.frontend.chat import images
 from framework.frontend.chat.messages import Chat, Function
 from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.checks import check_token_ids, context_overflow
 from framework.frontend.errors import RequestError
 from framework.frontend.images.placing import place
 from framework.frontend.images.sources import ImageSource, Picture
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Embedded, Job, Prompt
-from framework.frontend.sampling import check_token_ids
 from framework.frontend.tokenizer import Tokenizer
 from framework.protocol import ImageSpan
 
@@ -100,7 +100,7 @@ def encode_prompt(
     if not encoded.ids:
         raise RequestError(field, "must not be empty")
     if len(encoded.ids) > max_len:
-        raise _too_long(field, f"{len(encoded.ids)} tokens", max_len)
+        raise context_overflow(field, f"{len(encoded.ids)} tokens", max_len)
     check_token_ids(field, encoded.ids, model.vocabulary)
     return encoded
 
@@ -117,17 +117,11 @@ def _encode_text(
     text: str, add_special_tokens: bool, field: str, tokenizer: Tokenizer, max_len: int | None
 ) -> list[int]:
     if max_len and tokenizer.surely_exceeds(text[:_LONGEST_TEXT], max_len):
-        raise _too_long(field, f"{len(text)} characters", max_len)
+        raise context_overflow(field, f"{len(text)} characters", max_len)
     if len(text) > _LONGEST_TEXT:
         problem = f"has {len(text)} characters, and at most {_LONGEST_TEXT} are tokenised"
         raise RequestError(field, problem)
     return tokenizer.encode(text, add_special_tokens) if text else []
-
-
-def _too_long(field: str, size: str, max_len: int) -> RequestError:
-    # LiteLLM and other agent frameworks look for these words to know when to shorten a history.
-    problem = f"has {size}, and this model's maximum context length is {max_len} tokens"
-    return RequestError(field, problem)
 
 
 def _pack(rows: list[list[float]], hidden: int) -> bytes:

@@ -1,9 +1,9 @@
 """From a caller's sampling values to ones that are safe in 32-bit arithmetic."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from framework.frontend.errors import RequestError, shown
+from framework.frontend.checks import check_range, check_token_ids
 from framework.frontend.request import Params
 from framework.protocol import Sampling
 
@@ -17,18 +17,6 @@ RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
 }
 _GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
-
-
-def check_range(field: str, value: float, low: float, high: float, why: str = "") -> None:
-    if not low <= value <= high:  # NaN fails too
-        wanted = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
-        raise RequestError(field, f"must be {wanted}{why and f' ({why})'}, not {shown(value)}")
-
-
-def check_token_ids(field: str, ids: Collection[int], vocabulary: int) -> None:
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < vocabulary:
-            raise RequestError(field, f"token id {shown(token)} is not from 0 to {vocabulary - 1}")
 
 
 def resolve_sampling(params: Params, defaults: Mapping[str, Any], vocabulary: int) -> Sampling:

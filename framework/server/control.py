@@ -13,9 +13,9 @@ from framework.control import (
     StartProfile,
     StopProfile,
 )
+from framework.frontend.checks import check_range
 from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
-from framework.frontend.sampling import check_range
 from framework.server.connection import Connection
 from framework.server.state import State
 from framework.server.wire import LONGEST_NAME

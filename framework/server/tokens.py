@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from framework.frontend.checks import check_token_ids
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.request import Job, Params, Prompt
-from framework.frontend.sampling import check_token_ids
 from framework.server.connection import Connection
 from framework.server.openai.chat import split_chat
 from framework.server.openai.common import read_prompts

@@ -7,6 +7,7 @@ import msgspec
 
 from framework.frontend.arrivals import Arrival
 from framework.frontend.call import Call
+from framework.frontend.checks import CONTEXT_OVERFLOW, check_length
 from framework.frontend.choice import Delta
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.frontend import Frontend
@@ -64,8 +65,7 @@ class Exchange:
 
 
 def check_name(field: str, name: str | None) -> None:
-    if name and len(name) > LONGEST_NAME:
-        raise RequestError(field, f"is longer than {LONGEST_NAME} characters")
+    check_length(field, name, LONGEST_NAME)
 
 
 def finite(logprob: float) -> float:
@@ -82,7 +82,7 @@ def error_body(error: CallError) -> dict[str, Any]:
         code = "invalid_api_key"
     elif error.status == 404 and error.field == "model":
         code = "model_not_found"
-    elif "maximum context length" in message:
+    elif CONTEXT_OVERFLOW in message:
         code = "context_length_exceeded"
     return {
         "error": {

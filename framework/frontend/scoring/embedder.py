@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from framework.frontend.checks import check_range
 from framework.frontend.choice import Delta
 from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
 from framework.frontend.frontend import Frontend
 from framework.frontend.request import Job, Params, Prompt
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.frames import Frame, text_frame
 from framework.frontend.scoring.texts import Cutter, places_in
 from framework.spec.pooler import Mode

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from framework.frontend.sampling import check_range
+from framework.frontend.checks import check_range
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from framework.config.server import EXPANDED_BYTES
+from framework.frontend.checks import check_range
 from framework.frontend.choice import Delta
 from framework.frontend.errors import CallError, RequestError, Unavailable
 from framework.frontend.frontend import Frontend
 from framework.frontend.request import Job, Params
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.abilities import USUAL_INSTRUCTION
 from framework.frontend.scoring.embedder import (
     Embedder,
@@ -69,7 +69,7 @@ def activated(logits: list[float], activation: ScoreActivation) -> list[float]:
 def classifying_jobs(frontend: Frontend, texts: Texts, options: ScoreOptions) -> list[Job]:
     model, places = frontend.model, places_in(texts.field, len(texts.values))
     model.abilities.check("classify")
-    _check_count(frontend, texts)
+    frontend.gate.check_count(len(texts.values), texts.field)
     cutter, params = (
         _cutter(frontend, options, texts.field),
         pooling_params(**options.placement(frontend)),
@@ -91,7 +91,7 @@ class Scorer:
         self._frontend, self._options = frontend, options
         self._abilities = abilities = frontend.model.abilities
         abilities.check("score")
-        _check_count(frontend, documents)
+        frontend.gate.check_count(len(documents.values), documents.field)
         if len(queries.values) not in (1, len(documents.values)):
             raise RequestError(
                 queries.field, f"needs one text, or one for each of {documents.field}"
@@ -167,13 +167,6 @@ class Scorer:
         )
         self._embedder = Embedder(self._frontend, embed)
         return self._embedder.jobs(texts.values, texts.field, **options.placement(self._frontend))
-
-
-def _check_count(frontend: Frontend, texts: Texts) -> None:
-    try:
-        frontend.gate.check_count(len(texts.values))
-    except RequestError as error:
-        raise error.renamed({"prompt": texts.field}) from None
 
 
 def _cutter(

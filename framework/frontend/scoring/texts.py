@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from framework.frontend.checks import check_truncation, context_overflow
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.frames import Frame
 from framework.frontend.tokenizer import Tokenizer
 
@@ -18,8 +18,7 @@ class Cutter:
         self, model: ServedModel, max_len: int, truncate: bool, kept: int | None, field: str
     ) -> None:
         """`kept` is the request's truncate_prompt_tokens."""
-        if kept is not None and kept != -1:
-            check_range("truncate_prompt_tokens", kept, 1, max_len, "or -1")
+        check_truncation(kept, max_len)
         self._model, self._field = model, field
         self._cuts = truncate or kept is not None
         self._limit = max_len if kept is None or kept == -1 else kept
@@ -79,8 +78,8 @@ class Cutter:
         return room
 
     def _too_long(self, place: str, size: str) -> RequestError:
-        problem = f"has {size}, and this model's maximum context length is {self._limit} tokens"
-        return RequestError(place, problem + "; send truncate=true to cut it" * (not self._cuts))
+        advice = "" if self._cuts else "; send truncate=true to cut it"
+        return context_overflow(place, size, self._limit, advice)
 
 
 def places_in(field: str, count: int) -> list[str]:

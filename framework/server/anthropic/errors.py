@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from framework.frontend.checks import CONTEXT_OVERFLOW
 from framework.frontend.errors import CallError, RequestError
 from framework.server import wire
 
@@ -24,6 +25,6 @@ def error_body(error: CallError) -> dict[str, Any]:
 
 def reword_overflow(error: CallError) -> CallError:
     """Clients look for these words, and then shorten the history."""
-    if isinstance(error, RequestError) and "maximum context length" in error.problem:
+    if isinstance(error, RequestError) and CONTEXT_OVERFLOW in error.problem:
         return RequestError("messages", f"prompt is too long ({error})")
     return error

@@ -7,11 +7,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from framework.frontend.chat.messages import Chat, Function, Tool
+from framework.frontend.checks import check_range
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Job, Params
-from framework.frontend.sampling import check_range
 from framework.server.anthropic.content import read_messages
 from framework.server.history import set_effort, type_of
 

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import Struct
 
 from framework.frontend.call import Call
+from framework.frontend.checks import check_range
 from framework.frontend.choice import Choice
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
 from framework.frontend.options import HARMLESS, Options
 from framework.frontend.request import Prompt
-from framework.frontend.sampling import check_range
 from framework.protocol import LogprobsRequest
 from framework.server.wire import Exchange, check_name, finite
 
@@ -132,10 +132,7 @@ def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
         raise RequestError(field, "must be a text, a list of token ids, or a list of either")
     if value and not isinstance(value[0], str | list):
         return [convert(value, list[int], field)]
-    try:
-        frontend.gate.check_count(len(value))
-    except RequestError as error:
-        raise error.renamed({"prompt": field}) from None
+    frontend.gate.check_count(len(value), field)
     return list(convert(value, list[str | list[int]], field))
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from framework.frontend.checks import LONGEST_SALT, check_length
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.gate import LONGEST_SALT
 from framework.frontend.images.sources import ImageSource
 from framework.frontend.request import Embedded, Job, Params, Prompt, as_list
 from framework.server.wire import check_name
@@ -58,8 +58,7 @@ class RequestBatch:
                 raise RequestError(field, "belongs in sampling_params")
         for name in as_list(inputs.rid or []):
             check_name("rid", name)
-        if len(inputs.salt) > LONGEST_SALT:  # before it is copied for each prompt
-            raise RequestError("cache_salt", f"is longer than {LONGEST_SALT} characters")
+        check_length("cache_salt", inputs.salt, LONGEST_SALT)  # before each prompt gets a copy
         fields = ("text", "input_ids", "input_embeds")
         given = [field for field in fields if getattr(inputs, field) is not None]
         if len(given) != 1:
@@ -67,10 +66,7 @@ class RequestBatch:
         self.field = given[0]
         value = getattr(inputs, self.field)
         self.single = _depth(value) <= fields.index(self.field) and value != []
-        try:
-            frontend.gate.check_count(1 if self.single else len(value))
-        except RequestError as error:
-            raise error.renamed({"prompt": self.field}) from None
+        frontend.gate.check_count(1 if self.single else len(value), self.field)
         self.prompts = [self._prompt(each) for each in ([value] if self.single else value)]
         self.images = self._images(inputs.image_data or None)
         # SGLang does not read `model` here, so a name that is no adapter's is no mistake.
