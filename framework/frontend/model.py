@@ -43,10 +43,6 @@ class ServedModel:
         ids = self.defaults.eos_ids if own is None else (*self.defaults.eos_ids, own)
         return tuple(token for token in dict.fromkeys(ids) if 0 <= token < self.vocabulary)
 
-    def called(self, asked: str | None) -> str:
-        """A reply names the model as its request did."""
-        return asked if asked in self.aliases else self.name
-
     def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")

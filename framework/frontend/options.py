@@ -99,10 +99,8 @@ class ChatExtras(Struct, kw_only=True):
         """Returns the caller's names for the fields that it set."""
         if set(self.modalities) - {"text"}:
             raise RequestError("modalities", "only text is supported")
-        if self.reasoning_effort is not None:
-            variables = model.chat_dialect().effort_variables(self.reasoning_effort)
-            for chat in chats:
-                chat.chat_template_kwargs = variables | chat.chat_template_kwargs
+        for chat in chats:
+            set_effort(chat, model, self.reasoning_effort)
         if self.max_completion_tokens is None:
             return {}
         params.max_tokens = self.max_completion_tokens
@@ -128,6 +126,13 @@ class ReplyView:
             reasoning, text = "", opening + reasoning + text
         echo, self._echo = self._echo, ""
         return reasoning, echo + text
+
+
+def set_effort(chat: Chat, model: ServedModel, effort: str | None) -> None:
+    """Pass a reasoning effort to the template. The chat's own variables win."""
+    if effort is not None:
+        variables = model.chat_dialect().effort_variables(effort)
+        chat.chat_template_kwargs = variables | chat.chat_template_kwargs
 
 
 def take_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """What the Python API returns."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from framework.frontend.choice import Delta
+from framework.frontend.choice import Delta, FinishReason
 from framework.protocol import TokenLogprobs
 
 
@@ -25,7 +24,7 @@ class ToolCall:
 class Generation:
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length", "tool_calls", "abort"]
+    finish_reason: FinishReason
     prompt_token_ids: list[int]
     cached_tokens: int
     weight_version: str

@@ -56,8 +56,7 @@ class BlockExchange(Exchange):
         """The name that the reply goes by."""
         if params.n != 1:
             raise RequestError("n", "must be 1: this API has one reply to a request")
-        adapter = self.frontend.adapters.choose(params.model, params.lora_path)
-        return adapter or self.model.called(params.model)
+        return self.reply_name(params.model, params.lora_path)
 
     def began(self, choice: Choice) -> Iterator[Event]:
         raise NotImplementedError

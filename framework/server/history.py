@@ -1,6 +1,6 @@
 """From the items or blocks of an agent's request to the turns that chat templates expect."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
@@ -8,10 +8,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from framework.frontend.chat.images import NamedImage
-from framework.frontend.chat.messages import CalledFunction, Chat, Message, Part, PastCall
+from framework.frontend.chat.messages import CalledFunction, Message, Part, PastCall
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
-from framework.frontend.model import ServedModel
 
 Role = Literal["system", "user", "assistant", "tool"]
 Piece = str | NamedImage
@@ -113,6 +112,15 @@ def joined(pieces: Iterable[Piece], separator: str = "\n") -> list[Piece]:
     return found
 
 
+def pieces_of(
+    content: str | list[Any], field: str, read: Callable[[Any, str], Piece]
+) -> list[Piece]:
+    """The texts and images of some content. `read` takes one part and its field."""
+    if isinstance(content, str):
+        return [content]
+    return joined(read(part, f"{field}[{index}]") for index, part in enumerate(content))
+
+
 def type_of(value: Any, place: str, known: Collection[str], default: str | None = None) -> str:
     """The `type` of an item, block or tool. Any but the known ones is refused by name."""
     if default and isinstance(value, dict) and value.get("type") is None:
@@ -127,9 +135,3 @@ def type_of(value: Any, place: str, known: Collection[str], default: str | None 
 def text_of(part: Any, place: str, known: Collection[str]) -> str:
     type_of(part, place, known)
     return convert(part, _Text, place).text
-
-
-def set_effort(chat: Chat, model: ServedModel, effort: str | None) -> None:
-    if effort is not None:
-        variables = model.chat_dialect().effort_variables(effort)
-        chat.chat_template_kwargs = variables | chat.chat_template_kwargs

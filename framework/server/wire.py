@@ -1,7 +1,7 @@
 """What a wire format gives the HTTP layer and `task=generate`: jobs, and their rendering."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -9,9 +9,13 @@ from framework.frontend.arrivals import Arrival
 from framework.frontend.call import Call
 from framework.frontend.checks import CONTEXT_OVERFLOW, check_length
 from framework.frontend.choice import Delta
+from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.options import HARMLESS
 from framework.frontend.request import Job
+
+T = TypeVar("T")
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 LONGEST_NAME = 1024  # every event of every choice repeats it
@@ -37,7 +41,13 @@ class Exchange:
         except RequestError as error:
             raise self.in_own_terms(error) from None
 
+    def reply_name(self, model: str | None, lora_path: str | None) -> str:
+        """The reply's `model`: the adapter or alias that was asked for, or else the served name."""
+        adapter = self.frontend.adapters.choose(model, lora_path)
+        return adapter or (model if model in self.model.aliases else self.model.name)
+
     def in_own_terms(self, error: CallError) -> CallError:
+        """The error as this wire format names and words it."""
         return error.renamed(self.field_names) if isinstance(error, RequestError) else error
 
     def whole(self, call: Call, deltas: list[Delta]) -> Any:
@@ -62,6 +72,13 @@ class Exchange:
     def frame(self, event: Any) -> bytes:
         """An event as it is sent."""
         return b"" if event is None else b"data: %b\n\n" % encode(event)
+
+
+def read_body(body: Any, kind: type[T], harmless: Collection[str] = HARMLESS) -> T:
+    """The body as `kind`, without the fields that change nothing about a reply."""
+    if isinstance(body, dict):
+        body = {key: value for key, value in body.items() if key not in harmless}
+    return convert(body, kind)
 
 
 def check_name(field: str, name: str | None) -> None:

@@ -10,7 +10,7 @@ from framework.frontend.chat.images import NamedImage
 from framework.frontend.chat.messages import Message
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
-from framework.server.history import History, Piece, joined, text_of, type_of
+from framework.server.history import History, Piece, joined, pieces_of, text_of, type_of
 
 SIGNATURE = "partita:"  # clients send back only the thoughts that have one
 
@@ -94,17 +94,11 @@ def _add_turn(history: History, turn: _Turn, field: str) -> None:
                 history.call(use.id, use.name, use.input)
             case "tool_result":
                 result = convert(block, _ToolResult, place)
-                content = _pieces(result.content, f"{place}.content")
+                content = pieces_of(result.content, f"{place}.content", _piece)
                 content = joined(["Error: ", *content], "") if result.is_error else content
                 history.result(result.tool_use_id, content, f"{place}.tool_use_id")
     if pieces or turn.role == "assistant":
         say(*joined(pieces))
-
-
-def _pieces(content: str | list[Any], field: str) -> list[Piece]:
-    if isinstance(content, str):
-        return [content]
-    return joined(_piece(block, f"{field}[{index}]") for index, block in enumerate(content))
 
 
 def _piece(block: Any, place: str) -> Piece:

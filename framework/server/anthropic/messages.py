@@ -11,7 +11,7 @@ from framework.frontend.errors import CallError, shown
 from framework.frontend.frontend import Frontend
 from framework.server.anthropic.content import SIGNATURE, signature_with
 from framework.server.anthropic.errors import error_body, reword_overflow
-from framework.server.anthropic.request import fit_to_context, read_body, read_job
+from framework.server.anthropic.request import fit_to_context, read_job, read_messages_body
 from framework.server.blocks import Block, BlockExchange, Event
 from framework.server.connection import Connection
 from framework.server.state import State
@@ -33,7 +33,7 @@ _DELTAS = {
 class Messages(BlockExchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         super().__init__(frontend, body, request_id)
-        asked = read_body(body)
+        asked = read_messages_body(body)
         self._name = self.choose_model(asked)
         job, self.field_names = read_job(asked, self.model)
         fit_to_context(job)
@@ -106,7 +106,7 @@ class Messages(BlockExchange):
 
 
 async def count_tokens(state: State, connection: Connection) -> None:
-    frontend, asked = state.frontend, read_body(await connection.json())
+    frontend, asked = state.frontend, read_messages_body(await connection.json())
     frontend.adapters.choose(asked.model, asked.lora_path)
     job, _ = await asyncio.to_thread(read_job, asked, frontend.model)
     (prompt,) = await frontend.gate.encode([job], MOST_TOKENS)

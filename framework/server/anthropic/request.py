@@ -11,9 +11,11 @@ from framework.frontend.checks import check_range
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
+from framework.frontend.options import set_effort
 from framework.frontend.request import Job, Params
 from framework.server.anthropic.content import read_messages
-from framework.server.history import set_effort, type_of
+from framework.server.history import type_of
+from framework.server.wire import read_body
 
 # Fields that change nothing about a reply.
 _HARMLESS = frozenset({"metadata", "service_tier", "speed", "cache_control", "inference_geo"})
@@ -68,9 +70,8 @@ class MessagesBody(Params, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def read_body(body: Any) -> MessagesBody:
-    fields = convert(body, dict[str, Any])
-    asked = convert({key: fields[key] for key in fields if key not in _HARMLESS}, MessagesBody)
+def read_messages_body(body: Any) -> MessagesBody:
+    asked = read_body(body, MessagesBody, _HARMLESS)
     edits = asked.context_management and asked.context_management.edits
     if any(edit != _KEEP_THOUGHTS for edit in edits or ()):
         raise RequestError("context_management.edits", "this server does not edit a history")

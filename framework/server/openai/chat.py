@@ -12,8 +12,8 @@ from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
 from framework.frontend.options import ChatExtras, ReplyView, take_fields
 from framework.frontend.request import Job
-from framework.server.openai.common import GenerationBody, OpenAIGeneration, read_body, usage
-from framework.server.wire import finite
+from framework.server.openai.common import GenerationBody, OpenAIGeneration, logprob_entries, usage
+from framework.server.wire import read_body
 
 CHUNK = "chat.completion.chunk"
 
@@ -33,7 +33,7 @@ class ChatCompletions(OpenAIGeneration):
         super().__init__(frontend, body, request_id)
         chat, rest = split_chat(body)
         extras = convert(take_fields(rest, ChatExtras), ChatExtras)
-        asked: ChatBody = read_body(rest, ChatBody)
+        asked = read_body(rest, ChatBody)
         self.read_common(asked, "chatcmpl")
         names = extras.apply(asked, [chat], self.model)
         self.field_names = {**self.field_names, "logprobs": "top_logprobs", **names}
@@ -93,33 +93,18 @@ class ChatCompletions(OpenAIGeneration):
         return dict.fromkeys(("reasoning_content", "reasoning") * bool(reasoning), reasoning), text
 
     def _choice(self, delta: Delta, key: str, message: dict[str, Any]) -> dict[str, Any]:
+        logprobs = None
+        if self._top is not None:
+            logprobs = {"content": logprob_entries(self.model, delta, self._top)}
         choice = {
             "index": delta.choice.index,
             key: message,
-            "logprobs": {"content": self._logprobs(delta)} if self._top is not None else None,
+            "logprobs": logprobs,
             "finish_reason": delta.finish,
         }
         if self.show_ids:
             choice["token_ids"] = delta.tokens
         return choice
-
-    def _logprobs(self, delta: Delta) -> list[dict[str, Any]]:
-        return [
-            self._scored(token, score.logprob)
-            | {
-                "top_logprobs": list(
-                    map(self._scored, score.top_ids[: self._top], score.top_logprobs)
-                )
-            }
-            for token, score in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
-
-    def _scored(self, token: int, logprob: float) -> dict[str, Any]:
-        return {
-            "token": self.model.token_text(token),
-            "logprob": finite(logprob),
-            "bytes": list(self.model.token_bytes(token)),
-        }
 
 
 def _tool_call(call: CallDelta) -> dict[str, Any]:

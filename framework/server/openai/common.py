@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from framework.frontend.call import Call
 from framework.frontend.checks import check_range
-from framework.frontend.choice import Choice
+from framework.frontend.choice import Choice, Delta
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.options import HARMLESS, Options
+from framework.frontend.model import ServedModel
+from framework.frontend.options import Options
 from framework.frontend.request import Prompt
 from framework.protocol import LogprobsRequest
 from framework.server.wire import Exchange, check_name, finite
@@ -38,8 +39,7 @@ class OpenAIGeneration(Exchange):
     _usage_read = -1
 
     def read_common(self, body: GenerationBody, id_prefix: str) -> None:
-        adapter = self.frontend.adapters.choose(body.model, body.lora_path)
-        self._name = adapter or self.model.called(body.model)
+        self._name = self.reply_name(body.model, body.lora_path)
         check_name("rid", body.rid)
         check_name("request_id", body.request_id)
         self.request_id = body.rid or body.request_id or self.request_id
@@ -118,12 +118,6 @@ class OpenAIGeneration(Exchange):
         return self.envelope(kind, []) | {"usage": usage(call)}
 
 
-def read_body(body: Any, kind: type[Any]) -> Any:
-    if isinstance(body, dict):
-        body = {key: value for key, value in body.items() if key not in HARMLESS}
-    return convert(body, kind)
-
-
 def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
     """A text, a list of token ids, or a list of either."""
     if isinstance(value, str):
@@ -138,12 +132,31 @@ def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
 
 def usage(call: Call) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
+    prompt, completion = call.token_counts()
     firsts = {id(choice.admitted): choice for choice in reversed(call.choices)}.values()
-    prompt = sum(len(choice.prompt) for choice in firsts)
-    completion = sum(len(choice.tokens) for choice in call.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
     }
+
+
+def input_usage(call: Call) -> dict[str, int]:
+    """The usage of a call that embeds or scores, and so writes no reply."""
+    tokens, _ = call.token_counts()
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def logprob_entries(model: ServedModel, delta: Delta, top: int | None = None) -> list[Any]:
+    """Each new token with its `top` alternatives, in the shape of chat and Responses."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        text, data = model.token_text(token), model.token_bytes(token)
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+
+    return [
+        entry(token, score.logprob)
+        | {"top_logprobs": list(map(entry, score.top_ids[:top], score.top_logprobs))}
+        for token, score in zip(delta.tokens, delta.logprobs, strict=True)
+    ]

@@ -12,11 +12,10 @@ from framework.protocol import TokenLogprobs
 from framework.server.openai.common import (
     GenerationBody,
     OpenAIGeneration,
-    read_body,
     read_prompts,
     usage,
 )
-from framework.server.wire import finite
+from framework.server.wire import finite, read_body
 
 KIND = "text_completion"
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -34,7 +33,7 @@ class CompletionBody(GenerationBody, kw_only=True):
 class Completions(OpenAIGeneration):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         super().__init__(frontend, body, request_id)
-        asked: CompletionBody = read_body(body, CompletionBody)
+        asked = read_body(body, CompletionBody)
         self.read_common(asked, "cmpl")
         if asked.best_of not in (None, asked.n):
             raise RequestError("best_of", "is supported only when it equals n")

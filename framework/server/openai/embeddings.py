@@ -8,8 +8,8 @@ from framework.frontend.call import Call
 from framework.frontend.choice import Delta
 from framework.frontend.frontend import Frontend
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions
-from framework.server.openai.common import read_body, read_prompts
-from framework.server.wire import Exchange
+from framework.server.openai.common import input_usage, read_prompts
+from framework.server.wire import Exchange, read_body
 
 
 class EmbeddingBody(EmbedOptions, kw_only=True, forbid_unknown_fields=True):
@@ -28,10 +28,9 @@ class Embeddings(Exchange):
     field_names = {"prompt": "input"}
 
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
-        asked: EmbeddingBody = read_body(body, EmbeddingBody)
+        asked = read_body(body, EmbeddingBody)
         super().__init__(frontend, body, asked.rid or asked.request_id or request_id)
-        adapter = frontend.adapters.choose(asked.model, asked.lora_path)
-        self._name = adapter or self.model.called(asked.model)
+        self._name = self.reply_name(asked.model, asked.lora_path)
         self._embedder = Embedder(frontend, asked)
         prompts = read_prompts(asked.input, "input", frontend)
         self.jobs = self._embedder.jobs(
@@ -40,12 +39,11 @@ class Embeddings(Exchange):
             cache_salt=asked.cache_salt,
             priority=asked.priority,
             data_parallel_rank=asked.data_parallel_rank,
-            lora_path=adapter,
+            lora_path=frontend.adapters.choose(asked.model, asked.lora_path),
         )
         self._asked = asked
 
     def whole(self, call: Call, deltas: list[Delta]) -> Any:
-        tokens = sum(len(choice.prompt) for choice in call.choices)
         return {
             "object": "list",
             "model": self._name,
@@ -53,7 +51,7 @@ class Embeddings(Exchange):
                 {"object": "embedding", "index": index, "embedding": self._vector(delta)}
                 for index, delta in enumerate(deltas)
             ],
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            "usage": input_usage(call),
         }
 
     def _vector(self, delta: Delta) -> list[float] | str:

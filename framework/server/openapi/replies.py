@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from framework.config.server import Limits
+from framework.frontend.choice import FinishReason
 
-FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Score = tuple[float | None, int, str | None]  # a logprob, a token's id, and its text
 
 

@@ -8,8 +8,8 @@ from framework.frontend.frontend import Frontend
 from framework.frontend.request import as_list
 from framework.frontend.scoring.embedder import pooled
 from framework.frontend.scoring.scorer import ScoreOptions, Texts, activated, classifying_jobs
-from framework.server.openai.common import read_body
 from framework.server.scoring.common import ScoringExchange
+from framework.server.wire import read_body
 
 
 class ClassifyBody(ScoreOptions, kw_only=True):
@@ -19,7 +19,7 @@ class ClassifyBody(ScoreOptions, kw_only=True):
 class Classify(ScoringExchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         super().__init__(frontend, body, request_id)
-        asked: ClassifyBody = read_body(body, ClassifyBody)
+        asked = read_body(body, ClassifyBody)
         self.read_common(asked, "input")
         self.jobs = classifying_jobs(frontend, Texts(as_list(asked.input), "input"), asked)
         self._activation = asked.activation

@@ -9,8 +9,8 @@ from framework.frontend.choice import Delta
 from framework.frontend.frontend import Frontend
 from framework.frontend.scoring.ranking import check_top_n, ranked
 from framework.frontend.scoring.scorer import PairOptions, Scorer, Texts
-from framework.server.openai.common import read_body
 from framework.server.scoring.common import ScoringExchange
+from framework.server.wire import read_body
 
 
 class Document(Struct, forbid_unknown_fields=True):
@@ -29,7 +29,7 @@ class RerankBody(PairOptions, kw_only=True):
 class Rerank(ScoringExchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         super().__init__(frontend, body, request_id)
-        asked: RerankBody = read_body(body, RerankBody)
+        asked = read_body(body, RerankBody)
         self.read_common(asked, "documents")
         check_top_n(asked.top_n)
         asked.truncate |= asked.truncation

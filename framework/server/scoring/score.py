@@ -8,8 +8,8 @@ from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
 from framework.frontend.request import as_list
 from framework.frontend.scoring.scorer import PairOptions, Scorer, Texts
-from framework.server.openai.common import read_body
 from framework.server.scoring.common import ScoringExchange
+from framework.server.wire import read_body
 
 
 class ScoreBody(PairOptions, kw_only=True):
@@ -28,7 +28,7 @@ class ScoreBody(PairOptions, kw_only=True):
 class Score(ScoringExchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         super().__init__(frontend, body, request_id)
-        asked: ScoreBody = read_body(body, ScoreBody)
+        asked = read_body(body, ScoreBody)
         queries, documents = asked.either("text_1", "queries"), asked.either("text_2", "documents")
         self.read_common(asked, documents.field)
         self._scorer = Scorer(frontend, queries, documents, asked)

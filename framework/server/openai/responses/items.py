@@ -8,7 +8,7 @@ from msgspec import Struct
 from framework.frontend.chat.images import NamedImage
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
-from framework.server.history import History, Piece, joined, text_of, type_of
+from framework.server.history import History, Piece, pieces_of, text_of, type_of
 from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import CUSTOM_INPUT
 
@@ -93,7 +93,7 @@ def add_items(history: History, items: list[Any], field: str) -> None:
                 if message.content == [] and message.role == "user":
                     raise RequestError(f"{place}.content", "must not be empty")
                 if message.role == "user":
-                    history.user(*_pieces(message.content, f"{place}.content"))
+                    history.user(*pieces_of(message.content, f"{place}.content", _piece))
                 else:
                     say = history.assistant if message.role == "assistant" else history.system
                     say(_text(message.content, f"{place}.content"))
@@ -110,14 +110,8 @@ def add_items(history: History, items: list[Any], field: str) -> None:
                 history.call(custom.call_id, custom.name, {CUSTOM_INPUT: custom.input})
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, _CallOutput, place)
-                output = _pieces(result.output, f"{place}.output")
+                output = pieces_of(result.output, f"{place}.output", _piece)
                 history.result(result.call_id, output, f"{place}.call_id")
-
-
-def _pieces(content: str | list[Any], field: str) -> list[Piece]:
-    if isinstance(content, str):
-        return [content]
-    return joined(_piece(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
 def _piece(part: Any, place: str) -> Piece:

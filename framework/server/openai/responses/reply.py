@@ -11,11 +11,12 @@ from framework.frontend.choice import Choice, Delta
 from framework.frontend.errors import CallError, RequestError, shown
 from framework.frontend.frontend import Frontend
 from framework.server.blocks import Block, BlockExchange, Event
+from framework.server.openai.common import logprob_entries
 from framework.server.openai.responses.items import item_id
 from framework.server.openai.responses.request import Request
 from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import CUSTOM_INPUT, CustomTool
-from framework.server.wire import encode, error_body, finite
+from framework.server.wire import encode, error_body
 
 # For each type of item: how its id starts, and what its events call its text.
 _ITEMS = {
@@ -92,7 +93,7 @@ class Responses(BlockExchange):
     def grew(self, block: Block, piece: str, delta: Delta) -> Iterator[Event]:
         kind = self._type(block)
         if kind == "message":
-            logprobs = self._scores(delta)
+            logprobs = logprob_entries(self.model, delta) if delta.logprobs else []
             self._logprobs += logprobs
             yield self._within(block, "output_text.delta", delta=piece, logprobs=logprobs)
         elif kind != "custom_tool_call":  # whose input is known only when its arguments are whole
@@ -169,19 +170,6 @@ class Responses(BlockExchange):
             "output_tokens_details": {"reasoning_tokens": self.thought_tokens(choice)},
             "total_tokens": len(choice.prompt) + len(choice.tokens),
         }
-
-    def _scores(self, delta: Delta) -> list[dict[str, Any]]:
-        if not delta.logprobs:
-            return []
-        return [
-            self._scored(token, score.logprob)
-            | {"top_logprobs": list(map(self._scored, score.top_ids, score.top_logprobs))}
-            for token, score in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
-
-    def _scored(self, token: int, logprob: float) -> dict[str, Any]:
-        text, data = self.model.token_text(token), self.model.token_bytes(token)
-        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
 
 
 def _custom_input(block: Block) -> str:

@@ -6,17 +6,17 @@ import msgspec
 from msgspec import Struct
 
 from framework.frontend.chat.messages import Chat
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
-from framework.frontend.options import HARMLESS
+from framework.frontend.options import HARMLESS, set_effort
 from framework.frontend.request import Job, Params
 from framework.protocol import LogprobsMode, LogprobsRequest
-from framework.server.history import History, set_effort
+from framework.server.history import History
 from framework.server.openai.common import StreamOptions
 from framework.server.openai.responses.items import add_items, resolve_references
 from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import read_tool, set_tools
+from framework.server.wire import read_body
 
 LOGPROBS = "message.output_text.logprobs"  # all else in `include` is about things we never write
 
@@ -72,9 +72,7 @@ class ResponsesBody(Params, kw_only=True):
 
 class Request:
     def __init__(self, body: Any, model: ServedModel, store: Store) -> None:
-        fields = convert(body, dict[str, Any])
-        fields = {key: fields[key] for key in fields if key not in _HARMLESS}
-        self.asked = asked = convert(fields, ResponsesBody)
+        self.asked = asked = read_body(body, ResponsesBody, _HARMLESS)
         if asked.background:
             raise RequestError("background", "is not supported: stream the response instead")
         if asked.truncation == "auto":
