@@ -69,7 +69,7 @@ class ArgumentGrammar:
     def _members(self, schema: Schema, after: str, value: Value) -> str:
         """Properties in their order, the optional ones left out at will."""
         lark, form = self._lark, self._form
-        self._only(schema, set())
+        self._check_enforced(schema, set())
         properties = _field(schema, "properties", dict) or {}
         required = [key for key in _field(schema, "required", list) or () if isinstance(key, str)]
         others = schema.get("additionalProperties", True)
@@ -105,9 +105,7 @@ class ArgumentGrammar:
     def _tagged(self, before: str, schema: Any) -> str:
         """A string as it is, and any other value in JSON."""
         lark, after = self._lark, self._form.argument.partition("{value}")[2]
-        options = self._typed_branches(schema)
-        strings = [self._string(each) for each in options if each["type"] == "string"]
-        others = [each for each in options if each["type"] != "string"]
+        strings, others = self._strings_and_others(schema)
         if strings and others and "{is_string}" not in before:
             strings, others = self._told_apart(strings, others, schema)
         rules = []
@@ -130,20 +128,17 @@ class ArgumentGrammar:
     def _contents(self, schema: Any) -> list[str]:
         """The ways to fill an element, each as far as the key of its closing tag."""
         lark, tags, item = self._lark, tags_of(self._form), self._form.item
-        options = self._typed_branches(schema)
-        strings = [self._string(each) for each in options if each["type"] == "string"]
-        others = [each for each in options if each["type"] != "string"]
+        strings, others = self._strings_and_others(schema)
         scalars = [each for each in others if each["type"] in _SCALARS]
         objects, arrays = ([o for o in others if o["type"] == kind] for kind in ("object", "array"))
-        if not any(each.get("type") for each in branches(schema, self._root)):
+        if not self._names_a_type(schema):
             arrays = []  # the free keys of an object may be a list's too
         like_list = any(item in (_field(each, "properties", dict) or [item]) for each in objects)
         if self._strict and arrays and like_list:
             raise Unenforceable("this model may write that object as it writes a list")
         rules = [self._members(each, tags.closes, self._element) for each in objects]
         for each in arrays:
-            self._only(each, {"items", "minItems", "maxItems"})
-            least, most = _field(each, "minItems", int) or 0, _field(each, "maxItems", int)
+            least, most = self._item_counts(each)
             entries = ""
             if most != 0 and each.get("items") is not False:
                 entry = self._element(f"{tags.opens}{item}{tags.ends}", each.get("items"))
@@ -164,22 +159,20 @@ class ArgumentGrammar:
         text = f"({' | '.join(strings)})"
         nested = [each for each in others if each["type"] not in _SCALARS]
         scalars = [self._scalar(each) for each in others if each["type"] in _SCALARS]
-        if nested and any(each.get("type") for each in branches(schema, self._root)):
+        if nested and self._names_a_type(schema):
             text += r" & ~/\s*[\[{(](?s:.*)/"
         else:
             for each in nested:
-                self._only(each, set())
+                self._check_enforced(each, set())
             nested = []
         return [self._lark.terminal(text), *scalars], nested
 
     def _scalar(self, schema: Schema) -> str:
-        self._only(schema, {"enum", "const"})
+        self._check_enforced(schema, {"enum", "const"})
         values = listed_values(schema)
-        return (
-            " | ".join(literal(json.dumps(v)) for v in values)
-            if values
-            else _SCALARS[schema["type"]]
-        )
+        if not values:
+            return _SCALARS[schema["type"]]
+        return " | ".join(literal(json.dumps(value)) for value in values)
 
     def _literal(self, before: str, schema: Any) -> str:
         if self._form.quote:
@@ -208,8 +201,7 @@ class ArgumentGrammar:
             return f'"{{" {self._members(schema, "}", self._literal)}'
         if schema["type"] != "array":
             return self._json(schema)
-        self._only(schema, {"items", "minItems", "maxItems"})
-        least, most = _field(schema, "minItems", int) or 0, _field(schema, "maxItems", int)
+        least, most = self._item_counts(schema)
         if most == 0 or schema.get("items") is False:
             return '"[" "]"'
         item, comma = self._quoted(schema.get("items")), lark.fixed(self._form.separator)
@@ -223,6 +215,20 @@ class ArgumentGrammar:
             known = each.get("type") in TYPES
             typed += [each] if known else [each | {"type": kind} for kind in TYPES]
         return [each for each in typed if listed_values(each) != []] or typed
+
+    def _names_a_type(self, schema: Any) -> bool:
+        return any(each.get("type") for each in branches(schema, self._root))
+
+    def _strings_and_others(self, schema: Any) -> tuple[list[str], list[Schema]]:
+        """A terminal for each branch that is a string, and the other branches as they are."""
+        options = self._typed_branches(schema)
+        strings = [self._string(each) for each in options if each["type"] == "string"]
+        return strings, [each for each in options if each["type"] != "string"]
+
+    def _item_counts(self, array: Schema) -> tuple[int, int | None]:
+        """The fewest and the most entries that an array may have."""
+        self._check_enforced(array, {"items", "minItems", "maxItems"})
+        return _field(array, "minItems", int) or 0, _field(array, "maxItems", int)
 
     def _json(self, schema: Schema) -> str:
         if schema["type"] in _WORDS and not schema.keys() & _KEYWORDS:
@@ -245,7 +251,7 @@ class ArgumentGrammar:
             patterns.append(_whole(pattern))
         known = _FORMATS.get(_field(schema, "format", str))
         enforced = {"enum", "const", *_KEYWORDS_OF["string"]}
-        self._only(schema, enforced if known else enforced - {"format"})
+        self._check_enforced(schema, enforced if known else enforced - {"format"})
         for each in [*patterns, *([known] if known else [])]:
             if (problem := problem_in(f"start: {regex(each)}")) is None:
                 kinds.append(regex(each))
@@ -253,8 +259,8 @@ class ArgumentGrammar:
                 raise Unenforceable(problem)
         return self._lark.terminal(" & ".join(kinds))
 
-    def _only(self, schema: Schema, enforced: set[str]) -> None:
-        """Refuse a strict schema that narrows a value in another way."""
+    def _check_enforced(self, schema: Schema, enforced: set[str]) -> None:
+        """Refuse a strict schema that narrows a value by a keyword outside `enforced`."""
         narrowing = _KEYWORDS | _KEYWORDS_OF.get(schema.get("type", "object"), set())
         if self._strict and (left := sorted(schema.keys() & narrowing - enforced)):
             raise Unenforceable(f"{', '.join(left)} cannot be enforced there in this model's calls")

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from framework.config.forms import ToolForm
-from framework.frontend.chat.schemas import TYPES, Schema, branches, typed
+from framework.frontend.chat.schemas import Schema, branches, member, typed, types_in
 
 Element = str | list[tuple[str, "Element"]]  # its text, or its children by key
 
@@ -27,8 +27,7 @@ def tags_of(form: ToolForm) -> Tags:
 def value_of(element: Element, schema: Any, root: Schema, item: str) -> Any:
     """`item` is the key of a list's entries."""
     options = branches(schema, root)
-    kinds = [each.get("type") for each in options]
-    types = {str(kind) for kind in kinds} if all(kind in TYPES for kind in kinds) else set()
+    types = types_in(options)
     if isinstance(element, str):
         if types and not element.strip():
             return _blank(element, options)
@@ -40,17 +39,6 @@ def value_of(element: Element, schema: Any, root: Schema, item: str) -> Any:
             for index, (_, child) in enumerate(element)
         ]
     return {key: value_of(child, member(options, key), root, item) for key, child in element}
-
-
-def member(options: list[Schema], key: str) -> Schema:
-    """The schema of an object's member, in any of these branches."""
-    found = []
-    for each in options:
-        if isinstance(properties := each.get("properties"), dict) and key in properties:
-            found.append(properties[key])
-        elif isinstance(others := each.get("additionalProperties"), dict):
-            found.append(others)
-    return {"anyOf": found}
 
 
 def _entry(options: list[Schema], index: int) -> Schema:

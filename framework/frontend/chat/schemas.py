@@ -35,7 +35,9 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 
 def _expand(schema: Schema, root: Schema) -> list[Any] | None:
     for key in ("$ref", "allOf", "anyOf", "oneOf"):
-        parts = [_target(schema[key], root)] if key == "$ref" in schema else schema.get(key)
+        if key not in schema:
+            continue
+        parts = [_target(schema[key], root)] if key == "$ref" else schema[key]
         if not isinstance(parts, list) or None in parts or (key == "allOf" and len(parts) != 1):
             continue
         rest = {k: v for k, v in schema.items() if k != key and k not in NOTES}
@@ -79,16 +81,30 @@ def type_of(value: Any) -> str:
     return _NAMES[type(value)]
 
 
+def member(options: list[Schema], key: str) -> Schema:
+    """The schema of an object's member, in any of these branches."""
+    found = []
+    for each in options:
+        if isinstance(properties := each.get("properties"), dict) and key in properties:
+            found.append(properties[key])
+        elif isinstance(others := each.get("additionalProperties"), dict):
+            found.append(others)
+    return {"anyOf": found}
+
+
+def types_in(options: list[Schema]) -> set[str]:
+    """The types of these branches. Empty if one of them allows any."""
+    kinds = [each.get("type") for each in options]
+    return {str(kind) for kind in kinds} if all(kind in TYPES for kind in kinds) else set()
+
+
+def argument_schema(parameters: Schema, key: str) -> Schema:
+    return member(branches(parameters, parameters), key)
+
+
 def argument_types(parameters: Schema, key: str) -> set[str]:
     """The types that an argument may have. Empty if the schema does not say."""
-    kinds: list[Any] = []
-    for branch in branches(parameters, parameters):
-        properties = branch.get("properties")
-        if isinstance(properties, dict) and key in properties:
-            kinds += [each.get("type") for each in branches(properties[key], parameters)]
-        elif isinstance(others := branch.get("additionalProperties"), dict):
-            kinds += [each.get("type") for each in branches(others, parameters)]
-    return set(kinds) if all(kind in TYPES for kind in kinds) else set()
+    return types_in(branches(argument_schema(parameters, key), parameters))
 
 
 def typed(text: str, types: set[str]) -> Any:

@@ -12,9 +12,9 @@ from collections.abc import Generator, Mapping
 from msgspec import Struct
 
 from framework.config.forms import ToolForm
-from framework.frontend.chat.elements import Element, member, tags_of, value_of
+from framework.frontend.chat.elements import Element, tags_of, value_of
 from framework.frontend.chat.literals import read_arguments, to_json
-from framework.frontend.chat.schemas import Schema, argument_types, branches, typed
+from framework.frontend.chat.schemas import Schema, argument_schema, argument_types, typed
 from framework.frontend.chat.tool_forms import head_pattern, key_pattern
 from framework.frontend.stops import partial_match
 
@@ -311,7 +311,7 @@ class ToolParser:
         self._emit('"' * streams)
         if (element := (yield from self._element(0 if streams else _DEEPEST, streams))) is None:
             return False
-        schema, item = member(branches(parameters, parameters), key), self._form.item or ""
+        schema, item = argument_schema(parameters, key), self._form.item or ""
         self._emit('"' if streams else to_json(value_of(element, schema, parameters, item)))
         return True
 
