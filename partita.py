@@ -12,7 +12,7 @@ from framework.frontend import arguments
 from framework.frontend.choice import Delta
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
-from framework.frontend.options import ReplyView
+from framework.frontend.reply_view import ReplyView
 from framework.frontend.results import Generation, Logprob, ToolCall, generation
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions
 from framework.frontend.scoring.ranking import Ranked, check_top_n, ranked
@@ -88,9 +88,7 @@ class LLM:
         deltas = self._service.run(keywords.jobs(chats, extras.top_logprobs), request_id, progress)
         for index, delta in enumerate(deltas):
             view = ReplyView(extras, chats[index // keywords.n])
-            delta.reasoning, delta.text = view(
-                delta.reasoning, delta.text, delta.finish != "length"
-            )
+            delta.reasoning, delta.text = view(delta)
         return _results(deltas, keywords)
 
     def embed(

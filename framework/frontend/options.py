@@ -107,27 +107,6 @@ class ChatExtras(Struct, kw_only=True):
         return {"max_tokens": "max_completion_tokens"}
 
 
-class ReplyView:
-    """One choice's thought and content, as `ChatExtras` wants them shown."""
-
-    def __init__(self, extras: ChatExtras, chat: Chat) -> None:
-        self._extras, self._open, self._echo = extras, False, ""
-        if extras.echo and chat.messages[-1].role == "assistant":
-            self._echo = chat.messages[-1].text("messages") or ""
-
-    def __call__(self, reasoning: str, text: str, ends_thought: bool) -> tuple[str, str]:
-        if not self._extras.include_reasoning:
-            reasoning = ""
-        elif not self._extras.separate_reasoning:
-            opening = "<think>\n" if reasoning and not self._open else ""
-            self._open |= bool(reasoning)
-            if self._open and (text or ends_thought):
-                text, self._open = f"\n</think>\n\n{text}", False
-            reasoning, text = "", opening + reasoning + text
-        echo, self._echo = self._echo, ""
-        return reasoning, echo + text
-
-
 def set_effort(chat: Chat, model: ServedModel, effort: str | None) -> None:
     """Pass a reasoning effort to the template. The chat's own variables win."""
     if effort is not None:

@@ -11,8 +11,12 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from framework.errors import ConfigError
 from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.template import load_templates
+from framework.frontend.chat.tool_parser import CallDelta
+from framework.frontend.choice import Delta
 from framework.frontend.decoding import convert
+from framework.frontend.options import ChatExtras
 from framework.frontend.prompts import encode_prompt
+from framework.frontend.reply_view import ReplyView
 from framework.frontend.request import Job, Params
 from framework.frontend.tokenizer import Tokenizer
 from framework.protocol import TokenLogprobs
@@ -69,6 +73,20 @@ def test_the_thought_is_shown_as_the_request_asks(scripted, fields, shown):
     engine, body = scripted(THINKER), {"messages": HI} | fields
     message = answer(engine, ChatCompletions, body, "<think>why</think>so")["message"]
     assert message == {"role": "assistant"} | shown
+
+
+@pytest.mark.parametrize(
+    ("finish", "calls", "end"),
+    [
+        ("stop", [], "\n</think>\n\n"),
+        ("length", [CallDelta(0, "id", "now")], "\n</think>\n\n"),
+        ("length", [], ""),
+        ("abort", [], ""),
+    ],
+)
+def test_a_thought_inside_the_content_is_closed_only_if_it_ended(finish, calls, end):
+    view = ReplyView(ChatExtras(separate_reasoning=False), convert({"messages": HI}, Chat))
+    assert view(Delta(None, True, [], [], "", finish, "why", calls)) == ("", f"<think>\nwhy{end}")
 
 
 def test_f44_a_sentencepiece_reply_starts_without_a_space(scripted, tmp_path):

@@ -10,7 +10,8 @@ from framework.frontend.choice import Delta
 from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.options import ChatExtras, ReplyView, take_fields
+from framework.frontend.options import ChatExtras, take_fields
+from framework.frontend.reply_view import ReplyView
 from framework.frontend.request import Job
 from framework.server.openai.common import GenerationBody, OpenAIGeneration, logprob_entries, usage
 from framework.server.wire import read_body
@@ -88,9 +89,9 @@ class ChatCompletions(OpenAIGeneration):
 
     def _shown(self, delta: Delta) -> tuple[dict[str, Any], str]:
         """The thought, under SGLang's name and vLLM's, and the content."""
-        ended = bool(delta.calls) or delta.finish in ("stop", "tool_calls")
-        reasoning, text = self._views[delta.choice.index](delta.reasoning, delta.text, ended)
-        return dict.fromkeys(("reasoning_content", "reasoning") * bool(reasoning), reasoning), text
+        reasoning, text = self._views[delta.choice.index](delta)
+        thought = {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
+        return thought, text
 
     def _choice(self, delta: Delta, key: str, message: dict[str, Any]) -> dict[str, Any]:
         logprobs = None
