@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from framework.control import (
 from framework.frontend.errors import CallError, RequestError, shown
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Params
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _LONGEST_NAME = 256
@@ -32,11 +35,13 @@ class Adapters:
         control: Callable[[Operation], Awaitable[object]],
         in_use: Callable[[int], bool],
     ) -> None:
-        self._model, self._base, self._control, self._in_use = model, model.name, control, in_use
+        self._model, self._control, self._in_use = model, control, in_use
         self._names = (model.name, *model.aliases)
         self._ids = itertools.count(1)
         at_start = model.adapters or {}
         self._loaded = {name: _Loaded(next(self._ids), path) for name, path in at_start.items()}
+        for name in self._loaded.keys() & set(self._names):
+            logger.warning("model=%s means the base model; ask for that adapter by lora_path", name)
         self._loading: set[str] = set()
         self._unloading: set[asyncio.Task[None]] = set()
 
@@ -72,7 +77,7 @@ class Adapters:
         self._check_on("lora_path")
         if not 0 < len(name) <= _LONGEST_NAME:
             raise RequestError("lora_name", f"must have 1 to {_LONGEST_NAME} characters")
-        if name in (self._base, "default"):
+        if name in (*self._names, "default"):
             raise RequestError("lora_name", f"{shown(name)} means the base model; use another")
         if name in self._loaded or name in self._loading:
             raise RequestError("lora_name", f"{shown(name)} is loaded already; unload it first")

@@ -31,6 +31,7 @@ class ScriptedEngine:
         dialect = Dialect(load_templates(folder, self.tokenizer, template), tool_parser, "auto")
         model = ServedModel(
             name="scripted",
+            aliases=("alias",),
             vocabulary=VOCABULARY,
             hidden=8,
             has_experts=False,

@@ -155,3 +155,12 @@ async def test_the_ranks_drop_an_adapter_when_no_request_can_need_it(tmp_path):
     engine.step("a", "length")
     while engine.commands[-1] != UnloadAdapter(2):
         await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("name", ["scripted", "alias", "default"])
+@on_a_loop
+async def test_an_adapter_cannot_take_a_name_of_the_base_model(tmp_path, name):
+    adapters = ScriptedEngine(tmp_path).frontend.adapters
+    with pytest.raises(RequestError, match="means the base model"):
+        await adapters.load(name, str(tmp_path))
+    assert not adapters.folders
