@@ -1,7 +1,11 @@
 """Routes that load and unload LoRA adapters."""
 
+from functools import partial
+from typing import Any
+
 from msgspec import Struct
 
+from framework.frontend.adapters import Adapters
 from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
 from framework.server.connection import Connection
@@ -19,29 +23,26 @@ class LoadBody(UnloadBody):
 
 
 async def load(state: State, connection: Connection) -> None:
-    try:
-        body = convert(await connection.json(), LoadBody)
-        if body.pinned:
-            raise RequestError("pinned", "is not supported; raise lora.slots to keep more adapters")
-        await state.frontend.adapters.load(body.lora_name, body.lora_path)
-    except CallError as error:
-        return await _reply(state, connection, error)
-    await _reply(state, connection)
+    adapters = state.frontend.adapters
+    connection.error_body = partial(_reply, adapters)
+    body = convert(await connection.json(), LoadBody)
+    if body.pinned:
+        raise RequestError("pinned", "is not supported; raise lora.slots to keep more adapters")
+    await adapters.load(body.lora_name, body.lora_path)
+    await connection.reply(_reply(adapters))
 
 
 async def unload(state: State, connection: Connection) -> None:
-    try:
-        state.frontend.adapters.unload(convert(await connection.json(), UnloadBody).lora_name)
-    except CallError as error:
-        return await _reply(state, connection, error)
-    await _reply(state, connection)
+    adapters = state.frontend.adapters
+    connection.error_body = partial(_reply, adapters)
+    adapters.unload(convert(await connection.json(), UnloadBody).lora_name)
+    await connection.reply(_reply(adapters))
 
 
-async def _reply(state: State, connection: Connection, error: CallError | None = None) -> None:
-    """SGLang's shape, and beside it that of all our errors."""
-    reply = {"success": not error, "loaded_adapters": state.frontend.adapters.folders}
+def _reply(adapters: Adapters, error: CallError | None = None) -> dict[str, Any]:
+    """SGLang's fields. A refusal also has our usual `error`."""
+    reply = {"success": not error, "loaded_adapters": adapters.folders, "error_message": ""}
     if error is None:
-        return await connection.reply(reply | {"error_message": ""})
-    state.frontend.metrics.refused[error.status] += 1
+        return reply
     body = error_body(error)
-    await connection.reply(reply | {"error_message": body["error"]["message"]} | body, error.status)
+    return reply | {"error_message": body["error"]["message"]} | body

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -29,12 +29,11 @@ from framework.server.scoring.rerank import Rerank
 from framework.server.scoring.score import Score
 from framework.server.sglang.encode import Encode
 from framework.server.sglang.generate import Generate
-from framework.server.state import State
+from framework.server.state import Handler, State
 from framework.server.wire import Exchange, encode
 
 logger = logging.getLogger(__name__)
 
-Handler = Callable[[State, Connection], Awaitable[None]]
 Reader = Callable[[Frontend, Any, str], Exchange]
 Access = Literal["open", "user", "admin"]
 GET, POST = ("GET", "HEAD"), ("POST",)

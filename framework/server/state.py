@@ -1,6 +1,7 @@
 """What the routes share."""
 
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from framework.frontend.errors import Unavailable
 from framework.frontend.frontend import Frontend
 from framework.frontend.training import Training
 from framework.planner.plan import Plan
+from framework.server.connection import Connection
 from framework.server.guard import Guard
 from framework.server.openai.responses.store import Store
 
@@ -53,3 +55,6 @@ class State:
         if not self.frontend.healthy:
             raise Unavailable("the engine has stopped")
         return self.frontend
+
+
+Handler = Callable[[State, Connection], Awaitable[None]]

@@ -12,11 +12,10 @@ from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.training import ALL_MEMORY, Updated
 from framework.server.connection import Connection
-from framework.server.state import State
+from framework.server.state import Handler, State
 from framework.server.wire import error_body
 
 Body = TypeVar("Body")
-Handler = Callable[[State, Connection], Awaitable[None]]
 Action = Callable[[State, Body], Awaitable[Updated | None]]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -77,21 +76,22 @@ class MemoryBody(Struct, forbid_unknown_fields=True):
         return [memory for memory in ALL_MEMORY if memory in self.tags or not self.tags]
 
 
+def _refusal(error: CallError) -> dict[str, Any]:
+    """Our usual `error`, and SGLang's fields beside it."""
+    body = error_body(error)
+    return body | {"success": False, "message": body["error"]["message"]}
+
+
 def _route(
     kind: type[Body], done: str, limit: int | None = None
 ) -> Callable[[Action[Body]], Handler]:
-    """Replies have SGLang's shape, and a refusal that of all our errors beside it."""
+    """Make a handler that reads a body of this `kind`, and replies in SGLang's shape."""
 
     def wrap(action: Action[Body]) -> Handler:
         async def handle(state: State, connection: Connection) -> None:
             frontend = state.frontend
-            try:
-                updated = await action(state, convert(await connection.json(limit), kind))
-            except CallError as error:
-                frontend.metrics.refused[error.status] += 1
-                body = error_body(error)
-                body |= {"success": False, "message": body["error"]["message"]}
-                return await connection.reply(body, error.status)
+            connection.error_body = _refusal
+            updated = await action(state, convert(await connection.json(limit), kind))
             reply: dict[str, Any] = {"success": True, "message": done}
             reply["weight_version"] = frontend.weight_version
             if updated:

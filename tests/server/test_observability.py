@@ -119,6 +119,15 @@ def test_the_access_log_has_a_line_for_each_answer_and_refusal(server):
     assert (line["status"], line["field"], line["limit"]) == (400, "n", "server.limits.n")
 
 
+@pytest.mark.parametrize(
+    ("route", "field"),
+    [("/unload_lora_adapter", "lora_name"), ("/update_weights_from_disk", "model_path")],
+)
+def test_a_control_routes_refusal_is_logged_with_its_field(server, route, field):
+    reply = server.post(route, {})
+    assert reply.json["success"] is False and logged(server, reply)["field"] == field
+
+
 def test_no_prompt_or_key_reaches_a_log_or_a_trace(server, collector):
     for reply in (
         server.post("/v1/completions", SHORT | {"model": PRIVATE}),
