@@ -154,6 +154,11 @@ def test_f5_half_a_surrogate_pair(tiny, route):
     assert_refused(tiny.post(route, body_for(route, "cut \ud83c")), field)
 
 
+@pytest.mark.parametrize(("route", "text", "_"), PROMPT_FIELDS)
+def test_a_name_too_long_to_abort_by_is_refused(tiny, route, text, _):
+    assert_refused(tiny.post(route, {text: "Hi", "rid": "a" * 1025}), "rid")
+
+
 def test_brackets_in_text_are_not_depth(tiny):
     assert tiny.complete('\\"' + "[{" * 100 + "\\", max_tokens=1)["finish_reason"]
 

@@ -9,7 +9,7 @@ from framework.frontend.choice import Delta
 from framework.frontend.frontend import Frontend
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions
 from framework.server.openai.common import input_usage, read_prompts
-from framework.server.wire import Exchange, read_body
+from framework.server.wire import Exchange, check_name, read_body
 
 
 class EmbeddingBody(EmbedOptions, kw_only=True, forbid_unknown_fields=True):
@@ -29,6 +29,8 @@ class Embeddings(Exchange):
 
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         asked = read_body(body, EmbeddingBody)
+        check_name("rid", asked.rid)
+        check_name("request_id", asked.request_id)
         super().__init__(frontend, body, asked.rid or asked.request_id or request_id)
         self._name = self.reply_name(asked.model, asked.lora_path)
         self._embedder = Embedder(frontend, asked)
