@@ -123,6 +123,14 @@ def test_f39_saved_modules_are_honoured(family, modes, options, checkpoints, tmp
         assert_close(embed(service, [LONG], truncate=True), model.encode([LONG]))
 
 
+@pytest.mark.parametrize(("per_document", "expected"), [(10, 30), (50, 40)])
+def test_an_embedder_that_scores_takes_the_shorter_of_two_cuts(tmp_path, per_document, expected):
+    body = {"text_1": LONG, "text_2": LONG, "truncate_prompt_tokens": 20}
+    service = LocalService(write_encoder("bert", tmp_path))
+    reply = service.post("/v1/score", body | {"max_tokens_per_doc": per_document})
+    assert reply["usage"]["prompt_tokens"] == expected
+
+
 def test_a_module_that_cannot_run_is_named(tmp_path):
     source = write_encoder("bert", tmp_path / "source")
     save_embedder(source, tmp_path / "model", ("mean",), further=["normalize"])

@@ -158,7 +158,8 @@ class Scorer:
     def _embedding_jobs(self, texts: Texts, kind: InputType) -> list[Job]:
         options, kept = self._options, self._options.truncate_prompt_tokens
         if kind == "document" and options.max_tokens_per_doc:
-            kept = min(options.max_tokens_per_doc, self._frontend.ready.max_len)
+            most = self._frontend.ready.max_len if kept is None or kept == -1 else kept
+            kept = min(options.max_tokens_per_doc, most)
         embed = EmbedOptions(
             normalize=True if self._abilities.similarity == "cosine" else None,
             input_type=kind,
