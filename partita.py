@@ -10,8 +10,8 @@ from framework.errors import ConfigError, PartitaError
 from framework.factory.embedded import EmbeddedService
 from framework.frontend import arguments
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.reply_view import ReplyView
 from framework.frontend.results import Generation, Logprob, ToolCall, generation
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions

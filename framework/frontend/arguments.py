@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from framework.frontend.chat.messages import Chat
-from framework.frontend.decoding import check_plain, convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import check_plain, convert
 from framework.frontend.options import HARMLESS, ChatExtras, Options, take_fields
 from framework.frontend.request import Job, Prompt
 from framework.protocol import LogprobsRequest

@@ -57,7 +57,7 @@ class Choice(Generic[Owner]):
         # On the monotonic clock; 0 until it has happened.
         self.started_at = self.first_token_at = self.last_token_at = self.ended_at = 0.0
         self.unread = False
-        self._spoken = 0  # tokens turned into text
+        self._detokenized = 0  # tokens turned into text
         self._text = ""  # not read yet
         self._tokens_read: int | None = None  # None before the first read
 
@@ -101,14 +101,14 @@ class Choice(Generic[Owner]):
         self.tokens += output.tokens
         if output.finish:
             self._end(output)
-        elif self._stops and self._speak(len(self.tokens)):
+        elif self._stops and self._detokenize(len(self.tokens)):
             self.finish = None if self.admitted.submit.return_experts else "stop"
             return True
         return False
 
     def read(self) -> Delta:
         if not self.finish:
-            self._speak(len(self.tokens))
+            self._detokenize(len(self.tokens))
         start, self._tokens_read, self.unread = self._tokens_read, len(self.tokens), False
         text, self._text = self._text, ""
         if self._strips_space and text:
@@ -121,12 +121,12 @@ class Choice(Generic[Owner]):
                 delta.finish = "tool_calls"
         return delta
 
-    def _speak(self, end: int) -> bool:
+    def _detokenize(self, end: int) -> bool:
         """Turn the tokens before `end` into text. At a stop, drop the rest and return True.
 
         With no stops to look for, this waits for a reader, and takes many tokens at once.
         """
-        start, self._spoken = self._spoken, end
+        start, self._detokenized = self._detokenized, end
         if self._detokenizer is None:
             return False
         if self._stops is None:
@@ -142,7 +142,7 @@ class Choice(Generic[Owner]):
             safe = self._stops.add(text + self._hidden.get(token, ""), armed)
             self._text += safe if self._keep_stop and self._stops.matched else self._visible(safe)
             if self._stops.matched is not None:
-                self.matched, self._spoken = self._stops.matched, count
+                self.matched, self._detokenized = self._stops.matched, count
                 del self.tokens[count:], self.logprobs[count:]
                 return True
         return False
@@ -164,8 +164,8 @@ class Choice(Generic[Owner]):
         assert output.finish not in (None, "error")
         stop_ids = self.admitted.submit.stop_token_ids if output.finish == "stop" else ()
         stop_token = self.tokens[-1] if output.tokens and self.tokens[-1] in stop_ids else None
-        unspoken = stop_token is not None and not self._keep_stop
-        if self._speak(len(self.tokens) - unspoken):
+        left_out = stop_token is not None and not self._keep_stop
+        if self._detokenize(len(self.tokens) - left_out):
             self.finish = "stop"
         else:
             rest = "".join(part.flush() for part in (self._stops, self._detokenizer) if part)

@@ -7,8 +7,8 @@ from msgspec import Struct, structs
 
 from framework.errors import ConfigError
 from framework.frontend.checks import check_range
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.sampling import RANGES
 
 

@@ -22,17 +22,17 @@ from framework.frontend.checks import (
 )
 from framework.frontend.errors import RequestError
 from framework.frontend.grammars import GRAMMAR_FIELDS, Grammars
-from framework.frontend.images.sources import Picture
+from framework.frontend.images.sources import ProcessedImage
 from framework.frontend.model import ServedModel
-from framework.frontend.prompts import EncodedPrompt, effort, encode_prompt, image_sources
+from framework.frontend.prompts import EncodedPrompt, encode_prompt, encoding_work, image_sources
 from framework.frontend.request import Job, Params, as_list
 from framework.frontend.sampling import resolve_sampling
 from framework.frontend.sizes import check_biases, check_expansion
 from framework.frontend.stops import Pattern
 from framework.protocol import Grammar, LogprobsRequest, Sampling, Submit
 
-_INLINE_EFFORT = 1024  # under a millisecond, which is less than a thread would add
-_HUGE_EFFORT = 2**21  # these take turns, or together they would take all threads and memory
+_INLINE_WORK = 1024  # under a millisecond, which is less than a thread would add
+_HUGE_WORK = 2**21  # these take turns, or together they would take all threads and memory
 _JOBS_AT_ONCE = 32  # then the event loop gets a turn
 
 
@@ -67,11 +67,11 @@ class Gate:
         self._sampling_defaults = model.defaults.sampling()
         self._huge_prompts = ThreadPoolExecutor(1, thread_name_prefix="huge-prompt")
         self._grammars = Grammars(limits)
-        self._images = None
+        self._image_loader = None
         if model.vision:
             from framework.frontend.images.loading import ImageLoader  # it imports Pillow
 
-            self._images = ImageLoader(model.vision, limits)
+            self._image_loader = ImageLoader(model.vision, limits)
 
     async def admit(self, jobs: Sequence[Job]) -> list[Admitted]:
         """All of the jobs, or a refusal. The cheap checks come first."""
@@ -105,31 +105,31 @@ class Gate:
             raise RequestError(field, problem)
 
     async def encode(self, jobs: Sequence[Job], max_len: int) -> list[EncodedPrompt]:
-        pictures = await self._pictures(jobs)
+        images = await self._load_images(jobs)
 
         def encode_all() -> list[EncodedPrompt]:
-            pairs = zip(jobs, pictures, strict=True)
+            pairs = zip(jobs, images, strict=True)
             return [encode_prompt(job, self._model, max_len, own) for job, own in pairs]
 
-        work = sum(effort(job.prompt) + 16 for job in jobs)
-        if work <= _INLINE_EFFORT and not any(pictures):
+        work = sum(encoding_work(job.prompt) + 16 for job in jobs)
+        if work <= _INLINE_WORK and not any(images):
             return encode_all()
-        threads = self._huge_prompts if work > _HUGE_EFFORT else None
+        threads = self._huge_prompts if work > _HUGE_WORK else None
         return await asyncio.get_running_loop().run_in_executor(threads, encode_all)
 
     def close(self) -> None:
         self._grammars.close()
-        if self._images:
-            self._images.close()
+        if self._image_loader:
+            self._image_loader.close()
 
-    async def _pictures(self, jobs: Sequence[Job]) -> Sequence[Sequence[Picture]]:
+    async def _load_images(self, jobs: Sequence[Job]) -> Sequence[Sequence[ProcessedImage]]:
         sources = list(map(image_sources, jobs))
         if not any(sources):
             return [()] * len(jobs)
-        if self._images is None:
+        if self._image_loader is None:
             first = next(filter(None, sources))[0]
             raise first.refusal("is an image, and this model is served without a vision tower")
-        return await self._images.load(sources, [job.params.n for job in jobs])
+        return await self._image_loader.load(sources, [job.params.n for job in jobs])
 
     async def _admit(self, job: Job, prompt: EncodedPrompt, checked: _Checked) -> Admitted:
         params, grammar = job.params, checked.grammar

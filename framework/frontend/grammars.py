@@ -13,8 +13,8 @@ from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import any_to_lark
 
 from framework.config.server import Limits
-from framework.frontend.decoding import decode_json
 from framework.frontend.errors import RequestError, Unavailable
+from framework.frontend.json_input import decode_json
 from framework.frontend.request import Params
 from framework.frontend.stops import Pattern
 from framework.protocol import Grammar

@@ -5,13 +5,13 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.frontend.chat import images
+from framework.frontend.chat import images as chat_images
 from framework.frontend.chat.messages import Chat, Function
 from framework.frontend.chat.reply import ReplyFormat
 from framework.frontend.checks import check_token_ids, context_overflow
 from framework.frontend.errors import RequestError
 from framework.frontend.images.placing import place
-from framework.frontend.images.sources import ImageSource, Picture
+from framework.frontend.images.sources import ImageSource, ProcessedImage
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Embedded, Job, Prompt
 from framework.frontend.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class EncodedPrompt:
     images: tuple[ImageSpan, ...] = ()
 
 
-def effort(prompt: Prompt) -> int:
+def encoding_work(prompt: Prompt) -> int:
     """The work of encoding a prompt, counted in characters of text."""
     if isinstance(prompt, Chat):
         return prompt.rough_size()
@@ -41,13 +41,13 @@ def effort(prompt: Prompt) -> int:
 
 
 def image_sources(job: Job) -> Sequence[ImageSource]:
-    return images.sources_in(job.prompt) if isinstance(job.prompt, Chat) else job.images
+    return chat_images.sources_in(job.prompt) if isinstance(job.prompt, Chat) else job.images
 
 
 def encode_prompt(
-    job: Job, model: ServedModel, max_len: int, pictures: Sequence[Picture] = ()
+    job: Job, model: ServedModel, max_len: int, images: Sequence[ProcessedImage] = ()
 ) -> EncodedPrompt:
-    """There is one of `pictures` for each of the job's `image_sources`."""
+    """There is one of `images` for each of the job's `image_sources`."""
     prompt, field, kept = job.prompt, "prompt", job.params.truncate_prompt_tokens
     if kept == -1:
         kept = max(1, max_len - (1 if job.params.max_tokens is None else job.params.max_tokens))
@@ -57,15 +57,15 @@ def encode_prompt(
         _check_past_calls(prompt)
         functions = dialect.callable_functions(prompt)
         escaper = model.escaper
-        prompt = images.with_marks(prompt) if pictures else prompt
+        prompt = chat_images.with_marks(prompt) if images else prompt
         safe = escaper.escaped(prompt) if escaper else prompt
-        if pictures and model.vision:
+        if images and model.vision:
             tower = model.vision.tower
             placeholder = model.token_text(tower.token_id)
-            text, order, real = images.render(
-                safe, len(pictures), dialect, placeholder, tower.frame
+            text, order, real = chat_images.render(
+                safe, len(images), dialect, placeholder, tower.frame
             )
-            pictures = [pictures[index] for index in order]
+            images = [images[index] for index in order]
         else:
             text = dialect.render(safe)
         # The template writes BOS if the model wants one.
@@ -76,10 +76,8 @@ def encode_prompt(
         encoded = EncodedPrompt(ids, None, reply, tuple(functions))
     elif isinstance(prompt, Embedded):
         field, rows = "input_embeds", prompt.rows[-(kept or 0) :]
-        if pictures or model.abilities.is_encoder:
-            raise RequestError(
-                field, f"cannot be used with {'images' if pictures else 'an encoder'}"
-            )
+        if images or model.abilities.is_encoder:
+            raise RequestError(field, f"cannot be used with {'images' if images else 'an encoder'}")
         if model.reads_token_ids:
             raise RequestError(field, "cannot be used, since this model's layers read token ids")
         encoded = EncodedPrompt([0] * len(rows), _pack(rows, model.hidden))
@@ -90,8 +88,8 @@ def encode_prompt(
         )
     else:
         encoded = EncodedPrompt(prompt)
-    if pictures:
-        encoded.ids, encoded.images = place(encoded.ids, pictures, model, field, real)
+    if images:
+        encoded.ids, encoded.images = place(encoded.ids, images, model, field, real)
         if kept and len(encoded.ids) > kept:
             problem = f"cannot cut a prompt with images, which has {len(encoded.ids)} tokens"
             raise RequestError("truncate_prompt_tokens", problem)

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from framework.frontend.adapters import Adapters
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
+from framework.frontend.json_input import convert
 from framework.server.connection import Connection
 from framework.server.state import State
 from framework.server.wire import error_body

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from framework.config.server import JSON_ITEMS, READ_SECONDS, Limits
 from framework.frontend.call import Call
-from framework.frontend.decoding import decode_json
 from framework.frontend.errors import CallError, RequestError
+from framework.frontend.json_input import decode_json
 from framework.server.wire import Exchange, encode, error_body
 
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")  # safe in a header and in the log
@@ -78,7 +78,7 @@ class Connection:
         """None if the body is over the limit."""
         chunks, declared = [], int(self.headers.get(b"content-length", 0))
         owed = _LEAST_PROGRESS
-        async with asyncio.timeout(seconds) as patience:
+        async with asyncio.timeout(seconds) as timeout:
             while max(self._body_bytes, declared) <= limit:
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
@@ -89,7 +89,7 @@ class Connection:
                     return chunks
                 if self._body_bytes >= owed:
                     owed = self._body_bytes + _LEAST_PROGRESS
-                    patience.reschedule(asyncio.get_running_loop().time() + seconds)
+                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
         return None
 
     async def closed(self) -> None:

@@ -14,8 +14,8 @@ from framework.control import (
     StopProfile,
 )
 from framework.frontend.checks import check_range
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
+from framework.frontend.json_input import convert
 from framework.server.connection import Connection
 from framework.server.state import State
 from framework.server.wire import LONGEST_NAME

@@ -32,11 +32,11 @@ async def deliver(exchange: Exchange, connection: Connection) -> None:
 async def _submit(exchange: Exchange, watcher: asyncio.Future[None]) -> Call:
     """A client that leaves also gives up its place among the grammars to be checked."""
     try:
-        async with asyncio.timeout(None) as patience:
+        async with asyncio.timeout(None) as timeout:
 
             def give_up(_: object) -> None:
                 if waiting:
-                    patience.reschedule(0)
+                    timeout.reschedule(0)
 
             waiting = True
             watcher.add_done_callback(give_up)

@@ -5,8 +5,8 @@ import msgspec
 from framework.control import (
     PlaceExperts,
 )
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.planner.placement import Count, imbalance, why_unusable
 from framework.server.connection import Connection
 from framework.server.state import State

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from framework.frontend.chat.images import NamedImage
 from framework.frontend.chat.messages import CalledFunction, Message, Part, PastCall
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
+from framework.frontend.json_input import convert
 
 Role = Literal["system", "user", "assistant", "tool"]
 Piece = str | NamedImage

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from framework.frontend.checks import check_token_ids
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.request import Job, Params, Prompt
 from framework.server.connection import Connection
 from framework.server.openai.chat import split_chat

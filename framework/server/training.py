@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from framework.control import JoinTrainer, Memory, TensorSpec
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.training import ALL_MEMORY, Updated
 from framework.server.connection import Connection
 from framework.server.state import Handler, State

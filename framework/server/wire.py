@@ -9,9 +9,9 @@ from framework.frontend.arrivals import Arrival
 from framework.frontend.call import Call
 from framework.frontend.checks import CONTEXT_OVERFLOW, check_length
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.options import HARMLESS
 from framework.frontend.request import Job
 

@@ -15,9 +15,9 @@ from framework.factory.service import Service
 from framework.files import write_whole
 from framework.frontend.chat.template import chosen_source
 from framework.frontend.checks import check_range
-from framework.frontend.decoding import check_plain
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import check_plain
 from framework.frontend.sampling import RANGES
 from framework.measure.identity import digest, stamp
 from framework.planner.launch import torchrun_launch

@@ -13,7 +13,7 @@ from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.template import load_templates
 from framework.frontend.chat.tool_parser import CallDelta
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
+from framework.frontend.json_input import convert
 from framework.frontend.options import ChatExtras
 from framework.frontend.prompts import encode_prompt
 from framework.frontend.reply_view import ReplyView

@@ -13,9 +13,9 @@ from framework.checkpoint import fetch_metadata
 from framework.frontend.chat.dialect import Dialect
 from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.template import load_templates
-from framework.frontend.decoding import convert
 from framework.frontend.detokenizer import Detokenizer
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.request import Job, Params
 from framework.frontend.stops import Stops
 from framework.frontend.tokenizer import Tokenizer

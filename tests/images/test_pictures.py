@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from framework.frontend.images.pictures import open_image, prepare
+from framework.frontend.images.processing import open_image, prepare
 from framework.frontend.images.sources import ImageSource
 from framework.protocol import ImageSpan
 from tests.support.engine import LocalEngine, plan_for
@@ -87,7 +87,7 @@ def test_exif_rotation_is_applied(seen):
 
 
 def test_what_is_transparent_becomes_white(seen, monkeypatch):
-    monkeypatch.setattr("framework.frontend.images.pictures.STRIP_PIXELS", 200)
+    monkeypatch.setattr("framework.frontend.images.processing.STRIP_PIXELS", 200)
     alpha = np.zeros((24, 40, 1), np.uint8)
     alpha[:8], alpha[8:16] = 255, 51
     image = Image.fromarray(np.dstack((np.asarray(BASE), alpha)))

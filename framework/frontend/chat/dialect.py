@@ -14,7 +14,7 @@ from framework.config.schema import Catalog
 from framework.errors import ConfigError
 from framework.frontend.chat.detection import detect_reasoning, detect_tool_form
 from framework.frontend.chat.habits import find_habits, in_parts
-from framework.frontend.chat.history import History, completed, simplified
+from framework.frontend.chat.history import TemplateHistory, completed, simplified
 from framework.frontend.chat.messages import Chat, Function, Tool
 from framework.frontend.chat.reply import THINK, ReplyFormat, Thinking
 from framework.frontend.chat.template import ChatTemplate
@@ -178,7 +178,7 @@ class Dialect:
     def _render(self, chat: Chat, rewrite: Rewrite, arguments_as_text: bool, repair: bool) -> str:
         template = self._with_tools if chat.tools else self._plain
         habits = self._habits[template]
-        history = History(template, habits, self.form, self._fallback)
+        history = TemplateHistory(template, habits, self.form, self._fallback)
         messages = history.entries(chat.messages, arguments_as_text)
         if chat.continue_final_message:
             messages[-1]["content"] = (messages[-1]["content"] or "") + _CUT

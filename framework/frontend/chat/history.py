@@ -17,7 +17,7 @@ from framework.frontend.chat.tool_forms import fill, write_calls
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-class History:
+class TemplateHistory:
     """`fallback` writes past calls where the template does not, and `form` is unknown."""
 
     def __init__(

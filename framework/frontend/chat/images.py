@@ -36,18 +36,18 @@ class Rendered(NamedTuple):
     real: list[bool]  # for each placeholder in it: whether an image is meant
 
 
-def mark(index: int) -> str:
+def _mark(index: int) -> str:
     return f"[{_SECRET}:{index}]"
 
 
-def split_marks(text: str) -> Iterator[str | int]:
+def _split_marks(text: str) -> Iterator[str | int]:
     """Its texts, and its images' indices."""
     for at, piece in enumerate(_MARK.split(text)):
         if piece:
             yield int(piece) if at % 2 else piece
 
 
-def joined(texts: Iterable[str], separator: str = "\n") -> str:
+def _joined(texts: Iterable[str], separator: str = "\n") -> str:
     """Templates put nothing between an image and its neighbours."""
     pieces: list[str] = []
     for text in texts:
@@ -83,9 +83,9 @@ def with_marks(chat: Chat) -> Chat:
             texts = []
             for index, part in enumerate(_parts(message)):
                 is_image = part.type in IMAGE_PARTS
-                texts.append(mark(count) if is_image else part.as_text(f"messages[{at}]", index))
+                texts.append(_mark(count) if is_image else part.as_text(f"messages[{at}]", index))
                 count += is_image
-            message = structs.replace(message, content=joined(texts))
+            message = structs.replace(message, content=_joined(texts))
         messages.append(message)
     return structs.replace(chat, messages=messages)
 
@@ -104,7 +104,7 @@ def render(
             {"type": "text", "text": piece}
             if isinstance(piece, str)
             else note(piece, {"type": "image"})
-            for piece in split_marks(text)
+            for piece in _split_marks(text)
         ]
 
     def as_text(content: Any) -> Any:

@@ -1,1 +1,1 @@
-"""From pictures as callers send them to spans of a prompt."""
+"""From images as callers send them to spans of a prompt."""

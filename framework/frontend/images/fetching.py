@@ -1,4 +1,4 @@
-"""Pictures at http(s) URLs, from the hosts that the operator lists and from no others."""
+"""Images at http(s) URLs, from the hosts that the operator lists and from no others."""
 
 import asyncio
 from collections.abc import Sequence

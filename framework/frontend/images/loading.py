@@ -1,4 +1,4 @@
-"""A call's pictures, within its limits and off the event loop."""
+"""A call's images, within its limits and off the event loop."""
 
 import asyncio
 import os
@@ -9,14 +9,14 @@ from typing import TypeVar
 from PIL import Image
 
 from framework.config import server
-from framework.frontend.images.pictures import open_image, prepare, tiling_of
-from framework.frontend.images.sources import ImageSource, Picture, Vision
+from framework.frontend.images.processing import open_image, prepare, tiling_of
+from framework.frontend.images.sources import ImageSource, ProcessedImage, Vision
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_THREADS = 8
-AT_ONCE = 4  # of one call, so that it cannot queue all its pictures ahead of another's
+AT_ONCE = 4  # of one call, so that it cannot queue all its images ahead of another's
 
 
 class ImageLoader:
@@ -28,8 +28,8 @@ class ImageLoader:
 
     async def load(
         self, prompts: Sequence[Sequence[ImageSource]], copies: Sequence[int]
-    ) -> list[list[Picture]]:
-        """Each prompt's pictures. A prompt runs as so many `copies`."""
+    ) -> list[list[ProcessedImage]]:
+        """Each prompt's images. A prompt runs as so many `copies`."""
         most = self._limits.images or server.IMAGES
         for sources in prompts:
             if len(sources) > most:
@@ -44,11 +44,11 @@ class ImageLoader:
         local = await self._fetched(list(distinct.values()))
         opened = await asyncio.to_thread(self._open, local, list(uses.values()))
         vision, run = self._vision, asyncio.get_running_loop().run_in_executor
-        pictures = await _each(
+        images = await _each(
             lambda pair: run(self._decoders, prepare, *pair, vision.tower, vision.max_tokens),
             zip(local, opened, strict=True),
         )
-        by_key = dict(zip(distinct, pictures, strict=True))
+        by_key = dict(zip(distinct, images, strict=True))
         return [[by_key[_identity(source)] for source in sources] for sources in prompts]
 
     def close(self) -> None:

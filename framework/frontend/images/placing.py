@@ -1,11 +1,11 @@
-"""Putting pictures' tokens where a prompt has their placeholders."""
+"""Putting images' tokens where a prompt has their placeholders."""
 
 from collections.abc import Sequence
 
 from msgspec import structs
 
 from framework.frontend.errors import RequestError
-from framework.frontend.images.sources import Picture
+from framework.frontend.images.sources import ProcessedImage
 from framework.frontend.model import ServedModel
 from framework.protocol import ImageSpan
 
@@ -14,28 +14,28 @@ Placed = tuple[list[int], tuple[ImageSpan, ...]]
 
 def place(
     ids: list[int],
-    pictures: Sequence[Picture],
+    images: Sequence[ProcessedImage],
     model: ServedModel,
     field: str,
     real: Sequence[bool] | None = None,
 ) -> Placed:
-    """`real` says of each placeholder whether it stands for a picture; None: they all do."""
+    """`real` says of each placeholder whether it stands for an image; None: they all do."""
     assert model.vision
     token = model.vision.tower.token_id
     places = [at for at, each in enumerate(ids) if each == token]
     if real is not None and len(real) == len(places):
         places = [at for at, is_real in zip(places, real, strict=True) if is_real]
-    if len(places) != len(pictures):
-        if real is None and (spans := _already_placed(places, pictures)):
+    if len(places) != len(images):
+        if real is None and (spans := _already_placed(places, images)):
             return ids, spans
         name = model.token_text(token)
-        problem = f"has {len(places)} of the placeholder {name} for {len(pictures)} images"
+        problem = f"has {len(places)} of the placeholder {name} for {len(images)} images"
         raise RequestError(field, problem)
     placed: list[int] = []
     found, done = [], 0
-    for at, picture in zip(places, pictures, strict=True):
+    for at, image in zip(places, images, strict=True):
         placed += ids[done:at]
-        for part in _joined(picture):
+        for part in _joined(image):
             if isinstance(part, str):
                 placed += model.tokenizer_for(field).encode(part, add_special_tokens=False)
             else:
@@ -45,10 +45,10 @@ def place(
     return placed + ids[done:], tuple(found)
 
 
-def _joined(picture: Picture) -> Picture:
+def _joined(image: ProcessedImage) -> ProcessedImage:
     """Neighbouring texts may share a token."""
-    parts: Picture = []
-    for part in picture:
+    parts: ProcessedImage = []
+    for part in image:
         if isinstance(part, str) and parts and isinstance(last := parts[-1], str):
             parts[-1] = last + part
         else:
@@ -56,9 +56,9 @@ def _joined(picture: Picture) -> Picture:
     return parts
 
 
-def _already_placed(places: list[int], pictures: Sequence[Picture]) -> tuple[ImageSpan, ...]:
+def _already_placed(places: list[int], images: Sequence[ProcessedImage]) -> tuple[ImageSpan, ...]:
     """A trainer sends the ids that its own processor made, with a placeholder for each token."""
-    spans = [part for picture in pictures for part in picture if isinstance(part, ImageSpan)]
+    spans = [part for image in images for part in image if isinstance(part, ImageSpan)]
     if len(places) != sum(span.length for span in spans):
         return ()
     found, used = [], 0

@@ -1,4 +1,4 @@
-"""A picture as a caller gave it."""
+"""An image as a caller gave it."""
 
 import binascii
 import re
@@ -10,7 +10,7 @@ from framework.protocol import ImageSpan
 from framework.spec.tower import Tower
 
 # What stands for a placeholder in the prompt: text, and spans that have no offset yet.
-Picture = list[str | ImageSpan]
+ProcessedImage = list[str | ImageSpan]
 
 BASE64_AT_ONCE = 2**20  # characters; the decoder holds the GIL
 
@@ -19,7 +19,7 @@ _FORMS = "send a data URL, base64 or an http(s) URL; local files are never read"
 
 
 class Vision(NamedTuple):
-    """Which pictures a model takes."""
+    """Which images a model takes."""
 
     tower: Tower
     max_tokens: int | None  # to which one is shrunk
@@ -47,7 +47,7 @@ class ImageSource(NamedTuple):
 
 
 def inline_bytes(source: ImageSource, most: int) -> bytes:
-    """Of a picture that came in the request itself."""
+    """Of an image that came in the request itself."""
     data = source.value
     if isinstance(data, str):
         data = _decode(source, most)

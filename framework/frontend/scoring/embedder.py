@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from framework.frontend.checks import check_range
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.request import Job, Params, Prompt
 from framework.frontend.scoring.frames import Frame, text_frame
-from framework.frontend.scoring.texts import Cutter, places_in
+from framework.frontend.scoring.truncation import Truncator, places_in
 from framework.spec.pooler import Mode
 
 Pooling = Literal["last", "mean", "cls"]
@@ -70,7 +70,7 @@ class Embedder:
             params = pooling_params(truncate_prompt_tokens=kept, **fields)
             return [Job(prompt=each, params=params, pooling=self._modes) for each in prompts]
         params, head = pooling_params(**fields), self._own is not None
-        cutter = Cutter(
+        truncator = Truncator(
             self._model, self._max_len, options.truncate, options.truncate_prompt_tokens, field
         )
         places = places_in(field, len(prompts))
@@ -78,21 +78,21 @@ class Embedder:
         tokenizer, skipped = self._model.tokenizer, 0
         frame = text_frame(tokenizer) if tokenizer else Frame([], [], [])
         encoded = iter(
-            cutter.encode([*texts.values()], [places[at] for at in texts]) if texts else ()
+            truncator.encode([*texts.values()], [places[at] for at in texts]) if texts else ()
         )
         if texts and prefix and self._own and self._own.skips_prompt:
-            skipped = len(frame.before) + len(cutter.encode([prefix], [field])[0])
+            skipped = len(frame.before) + len(truncator.encode([prefix], [field])[0])
         jobs = []
         for prompt, place in zip(prompts, places, strict=True):
             first = 0
             if isinstance(prompt, str):
-                prompt = cutter.one(next(encoded), frame, place)
+                prompt = truncator.one(next(encoded), frame, place)
                 first = max(0, min(skipped, len(prompt) - 1))
             elif options.prompt_name or options.input_type:
                 raise RequestError(place, "must be a text, to take a prompt")
             elif isinstance(prompt, list):  # it has its special tokens, and a cut keeps the last
                 end = max(0, len(prompt) - len(frame.after))
-                prompt = cutter.one(prompt[:end], Frame([], [], prompt[end:]), place)
+                prompt = truncator.one(prompt[:end], Frame([], [], prompt[end:]), place)
             jobs.append(
                 Job(
                     prompt=prompt,

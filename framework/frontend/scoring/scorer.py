@@ -22,7 +22,7 @@ from framework.frontend.scoring.embedder import (
     pooling_params,
 )
 from framework.frontend.scoring.frames import pair_frame, text_frame
-from framework.frontend.scoring.texts import Cutter, places_in
+from framework.frontend.scoring.truncation import Truncator, places_in
 from framework.protocol import LogprobsRequest
 from framework.spec.pooler import ScoreActivation
 
@@ -70,15 +70,15 @@ def classifying_jobs(frontend: Frontend, texts: Texts, options: ScoreOptions) ->
     model, places = frontend.model, places_in(texts.field, len(texts.values))
     model.abilities.check("classify")
     frontend.gate.check_count(len(texts.values), texts.field)
-    cutter, params = (
-        _cutter(frontend, options, texts.field),
+    truncator, params = (
+        _truncator(frontend, options, texts.field),
         pooling_params(**options.placement(frontend)),
     )
     encoded, frame = (
-        cutter.encode(texts.values, places),
+        truncator.encode(texts.values, places),
         text_frame(model.tokenizer_for(texts.field)),
     )
-    prompts = (cutter.one(ids, frame, place) for ids, place in zip(encoded, places, strict=True))
+    prompts = (truncator.one(ids, frame, place) for ids, place in zip(encoded, places, strict=True))
     return [_classifying(frontend, prompt, params) for prompt in prompts]
 
 
@@ -136,15 +136,17 @@ class Scorer:
             seconds = [f" {document}" for document in seconds]
         frame = abilities.judge or pair_frame(frontend.model.tokenizer_for(queries.field))
         answers = int(not abilities.labels)  # a yes or no needs a position too
-        cutter = _cutter(frontend, options, documents.field, answers, options.max_tokens_per_doc)
+        truncator = _truncator(
+            frontend, options, documents.field, answers, options.max_tokens_per_doc
+        )
         places = places_in(documents.field, len(seconds))
-        encoded = cutter.encode([*firsts, *seconds], [queries.field] * len(firsts) + places)
+        encoded = truncator.encode([*firsts, *seconds], [queries.field] * len(firsts) + places)
         params, jobs = pooling_params(**options.placement(frontend)), []
         params.max_tokens, params.temperature = answers, 0.0
         most = room = frontend.limits.expanded_bytes or EXPANDED_BYTES
         for at, (second, place) in enumerate(zip(encoded[len(firsts) :], places, strict=True)):
             first, second = encoded[at % len(firsts)], second[: options.max_tokens_per_doc]
-            ids, boundary = cutter.pair(first, second, frame, place, bool(abilities.judge))
+            ids, boundary = truncator.pair(first, second, frame, place, bool(abilities.judge))
             if (room := room - 4 * len(ids)) < 0:  # each pair has a copy of the query
                 problem = f"make over {most} bytes of inputs (server.limits.expanded_bytes)"
                 raise RequestError(documents.field, problem)
@@ -170,11 +172,11 @@ class Scorer:
         return self._embedder.jobs(texts.values, texts.field, **options.placement(self._frontend))
 
 
-def _cutter(
+def _truncator(
     frontend: Frontend, options: ScoreOptions, field: str, spare: int = 0, each: int | None = None
-) -> Cutter:
+) -> Truncator:
     cuts, kept = options.truncate or each is not None, options.truncate_prompt_tokens
-    return Cutter(frontend.model, frontend.ready.max_len - spare, cuts, kept, field)
+    return Truncator(frontend.model, frontend.ready.max_len - spare, cuts, kept, field)
 
 
 def _classifying(frontend: Frontend, ids: list[int], params: Params, boundary: int = 0) -> Job:

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from framework.frontend.chat.images import NamedImage
 from framework.frontend.chat.messages import Message
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.server.history import History, Piece, joined, pieces_of, text_of, type_of
 
 SIGNATURE = "partita:"  # clients send back only the thoughts that have one

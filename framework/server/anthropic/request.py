@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from framework.frontend.chat.messages import Chat, Function, Tool
 from framework.frontend.checks import check_range
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
+from framework.frontend.json_input import convert
 from framework.frontend.model import ServedModel
 from framework.frontend.options import set_effort
 from framework.frontend.request import Job, Params

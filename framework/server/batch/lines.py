@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from framework.frontend.decoding import convert, decode_json
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert, decode_json
 from framework.server.batch.files import Line
 from framework.server.openai.chat import ChatCompletions
 from framework.server.openai.completions import Completions

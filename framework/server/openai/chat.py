@@ -7,9 +7,9 @@ from framework.frontend.call import Call
 from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.tool_parser import CallDelta
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.options import ChatExtras, take_fields
 from framework.frontend.reply_view import ReplyView
 from framework.frontend.request import Job

@@ -8,9 +8,9 @@ from msgspec import Struct
 from framework.frontend.call import Call
 from framework.frontend.checks import check_range
 from framework.frontend.choice import Choice, Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.model import ServedModel
 from framework.frontend.options import Options
 from framework.frontend.request import Prompt

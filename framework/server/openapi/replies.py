@@ -7,7 +7,7 @@ from msgspec import Struct
 from framework.config.server import Limits
 from framework.frontend.choice import FinishReason
 
-Score = tuple[float | None, int, str | None]  # a logprob, a token's id, and its text
+TokenEntry = tuple[float | None, int, str | None]  # a logprob, a token's id, and its text
 
 
 class Error(Struct):
@@ -279,12 +279,12 @@ class GenerateMeta(EncodeMeta):
     finish_reason: dict[str, Any]
     completion_tokens: int
     input_mean_logprob: float = 0.0
-    input_token_logprobs: list[Score] = []
-    output_token_logprobs: list[Score] = []
-    input_top_logprobs: list[list[Score] | None] = []
-    output_top_logprobs: list[list[Score] | None] = []
-    input_token_ids_logprobs: list[list[Score] | None] = []
-    output_token_ids_logprobs: list[list[Score] | None] = []
+    input_token_logprobs: list[TokenEntry] = []
+    output_token_logprobs: list[TokenEntry] = []
+    input_top_logprobs: list[list[TokenEntry] | None] = []
+    output_top_logprobs: list[list[TokenEntry] | None] = []
+    input_token_ids_logprobs: list[list[TokenEntry] | None] = []
+    output_token_ids_logprobs: list[list[TokenEntry] | None] = []
     routed_experts: str = ""
     routed_experts_shape: list[int] = []
 

@@ -5,10 +5,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from framework.frontend.checks import LONGEST_SALT, check_length
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
 from framework.frontend.images.sources import ImageSource
+from framework.frontend.json_input import convert
 from framework.frontend.request import Embedded, Job, Params, Prompt, as_list
 from framework.server.wire import check_name
 

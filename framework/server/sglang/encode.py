@@ -4,9 +4,9 @@ from typing import Any
 
 from framework.frontend.call import Call
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions, Pooling
 from framework.server.sglang.bodies import Inputs, RequestBatch
 from framework.server.wire import Exchange

@@ -8,9 +8,9 @@ from typing import Any
 from framework.frontend.call import Call
 from framework.frontend.checks import check_range
 from framework.frontend.choice import Choice, Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.request import Job
 from framework.protocol import LogprobsMode, LogprobsRequest, TokenLogprobs
 from framework.server.sglang.bodies import SAMPLING_NAMES, Inputs, RequestBatch, read_sampling

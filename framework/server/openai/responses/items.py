@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from framework.frontend.chat.images import NamedImage
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
+from framework.frontend.json_input import convert
 from framework.server.history import History, Piece, pieces_of, text_of, type_of
 from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import CUSTOM_INPUT

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from framework.frontend.chat.messages import Chat, Function, Tool
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
+from framework.frontend.json_input import convert
 from framework.server.history import type_of
 
 CUSTOM_INPUT = "input"  # to the model, a custom tool is a function with this one string argument

@@ -13,14 +13,14 @@ _LONGEST_TEXT = 2**20
 _SLACK = 64  # tokens at the end of a text's start, which the rest of it may change
 
 
-class Cutter:
+class Truncator:
     def __init__(
         self, model: ServedModel, max_len: int, truncate: bool, kept: int | None, field: str
     ) -> None:
         """`kept` is the request's truncate_prompt_tokens."""
         check_truncation(kept, max_len)
         self._model, self._field = model, field
-        self._cuts = truncate or kept is not None
+        self._truncates = truncate or kept is not None
         self._limit = max_len if kept is None or kept == -1 else kept
 
     def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
@@ -59,7 +59,7 @@ class Cutter:
         size = 8 * enough
         while size < len(text):
             if len(tokenizer.encode(text[:size], False)) > enough:
-                if not self._cuts:
+                if not self._truncates:
                     raise self._too_long(place, f"{len(text)} characters")
                 return text[:size]
             if size >= (most := max(_LONGEST_TEXT, 8 * enough)):
@@ -70,7 +70,7 @@ class Cutter:
 
     def _room(self, length: int, frame: Frame, place: str) -> int:
         room = self._limit - frame.size
-        if length > room and not self._cuts:
+        if length > room and not self._truncates:
             raise self._too_long(place, f"{length + frame.size} tokens")
         if room < 1:
             problem = f"leaves no room for text beside {frame.size} special tokens"
@@ -78,7 +78,7 @@ class Cutter:
         return room
 
     def _too_long(self, place: str, size: str) -> RequestError:
-        advice = "" if self._cuts else "; send truncate=true to cut it"
+        advice = "" if self._truncates else "; send truncate=true to cut it"
         return context_overflow(place, size, self._limit, advice)
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from framework.arithmetic import cdiv
 from framework.frontend.errors import RequestError, shown
-from framework.frontend.images.sources import ImageSource, Picture, inline_bytes
+from framework.frontend.images.sources import ImageSource, ProcessedImage, inline_bytes
 from framework.protocol import ImageSpan
 from framework.spec.tower import Tile, Tiling, Tower
 
@@ -50,7 +50,7 @@ def tiling_of(
 
 def prepare(
     source: ImageSource, opened: Image.Image, tower: Tower, most_tokens: int | None
-) -> Picture:
+) -> ProcessedImage:
     with _blaming(source):
         own = opened.copy() if opened is source.value else opened
         ImageOps.exif_transpose(own, in_place=True)
@@ -58,9 +58,9 @@ def prepare(
     tiling, resample = tiling_of(source, image, tower, most_tokens), tower.pixels.resample
     for height, width in tiling.sizes:
         image = image.resize((width, height), resample)
-    picture = [p if isinstance(p, str) else _span(image, p, tower) for p in tiling.parts]
-    own.close()  # or a call would hold all its pictures at their full size
-    return picture
+    parts = [p if isinstance(p, str) else _span(image, p, tower) for p in tiling.parts]
+    own.close()  # or a call would hold all its images at their full size
+    return parts
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
