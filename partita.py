@@ -160,11 +160,11 @@ class LLM:
         self._service.update_weights(weights, named)
 
     def sleep(self, *memory: Memory) -> None:
-        """Give the device memory of "kv_cache", "weights", or by default both, back."""
+        """Free the device memory of "kv_cache" or "weights", or by default of both."""
         self._service.wait(self._service.training.sleep(_memory(memory)))
 
     def wake(self, *memory: Memory) -> None:
-        """Take it again. Requests run once both are back."""
+        """Take back the memory that `sleep` freed. Requests run once all of it is back."""
         self._service.wait(self._service.training.wake(_memory(memory)))
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,10 +22,10 @@ BUCKET_BYTES = 512 << 20
 
 
 class Server:
-    def __init__(self, url):
+    def __init__(self, url: str) -> None:
         self.url, self._thread = url, ThreadPoolExecutor(1)
 
-    def call(self, route, body=None):
+    def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         key = os.environ.get("PARTITA_ADMIN_KEY", "")
         request = urllib.request.Request(self.url + route, data, {"Authorization": f"Bearer {key}"})
@@ -34,7 +35,7 @@ class Server:
         except urllib.error.HTTPError as error:
             raise SystemExit(f"{route}: {json.load(error)['error']['message']}") from None
 
-    def join(self, backend, host="127.0.0.1"):
+    def join(self, backend: str, host: str = "127.0.0.1") -> None:
         """Make a process group in which this process is rank 0, and the server's ranks follow."""
         parallel = self.call("/server_info")["plan"]["parallel"]
         size = 1 + parallel["dp"] * parallel["pp"] * parallel["tp"]
@@ -52,7 +53,7 @@ class Server:
         self._group = kind(store, 0, size)
         joined.result()
 
-    def send(self, tensors, version):
+    def send(self, tensors: dict[str, torch.Tensor], version: str) -> list[Any]:
         """Requests wait from the first bucket to the last. Returns each bucket's reply."""
         self.call("/begin_weight_update", {})
         replies, bucket = [], {}
@@ -64,11 +65,11 @@ class Server:
         self.call("/end_weight_update", {"weight_version": version})
         return replies
 
-    def leave(self):
+    def leave(self) -> None:
         self.call("/destroy_weights_update_group", {"group_name": "trainer"})
         self._group.abort()
 
-    def _broadcast(self, bucket):
+    def _broadcast(self, bucket: dict[str, torch.Tensor]) -> Any:
         body = {
             "names": list(bucket),
             "dtypes": [str(tensor.dtype) for tensor in bucket.values()],
@@ -83,7 +84,7 @@ class Server:
         return answer
 
 
-def main():
+def main() -> None:
     from transformers import AutoModelForCausalLM
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -107,10 +108,10 @@ def main():
         sampling = {"n": 8, "max_new_tokens": 16, "ignore_eos": True, "sampling_seed": step}
         samples = server.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
         ids = torch.tensor([prompt + sample["output_ids"] for sample in samples], device=device)
-        drawn = ids[:, len(prompt) :]
-        rewards = (drawn % 2 == 0).float().mean(1)
+        sampled = ids[:, len(prompt) :]
+        rewards = (sampled % 2 == 0).float().mean(1)
         logprobs = model(ids).logits[:, len(prompt) - 1 : -1].log_softmax(-1)
-        chosen = logprobs.gather(2, drawn[..., None]).sum((1, 2))
+        chosen = logprobs.gather(2, sampled[..., None]).sum((1, 2))
         optimizer.zero_grad()
         (-(rewards - rewards.mean()) * chosen).mean().backward()
         optimizer.step()

@@ -8,11 +8,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from framework.control import (
-    LoadAdapter,
-    Operation,
-    UnloadAdapter,
-)
+from framework.control import LoadAdapter, Operation, UnloadAdapter
 from framework.frontend.errors import CallError, RequestError, shown
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Params

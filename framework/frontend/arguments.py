@@ -31,7 +31,7 @@ class Keywords(Options, kw_only=True):
         if self.with_logprobs or self.with_prompt_logprobs:
             counts = [n for n in (top, self.logprobs, self.prompt_logprobs) if type(n) is int]
             wanted = LogprobsRequest(
-                top=min(counts) if min(counts) < 0 else max(counts),
+                top=min(counts) if min(counts) < 0 else max(counts),  # the gate refuses a negative
                 mode=self.logprobs_mode,
                 prompt_from=1 if self.with_prompt_logprobs else None,
             )
@@ -48,9 +48,8 @@ def read_keywords(keywords: dict[str, Any], max_depth: int) -> Keywords:
 
 
 def read_extras(keywords: dict[str, Any], max_depth: int) -> ChatExtras:
-    """They are taken out of `keywords`."""
-    check_plain(own := _plain(take_fields(keywords, ChatExtras)), max_depth)
-    return convert(own, ChatExtras)
+    """The fields of `ChatExtras`, which are taken out of `keywords`."""
+    return read_value(take_fields(keywords, ChatExtras), ChatExtras, "", max_depth)
 
 
 def read_value(value: Any, kind: type[T], field: str, max_depth: int) -> T:

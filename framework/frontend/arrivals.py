@@ -7,7 +7,7 @@ from contextlib import contextmanager
 class Arrival:
     def __init__(self, waiting: set["Arrival"]) -> None:
         self._waiting = waiting
-        # A call's names may be unknown until its body is read, so it hears of every abort.
+        # A call's names may be unknown until its body is read, so every aborted name is kept.
         self.aborted: set[str | None] = set()
 
     def was_aborted(self, *names: str) -> bool:

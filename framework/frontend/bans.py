@@ -1,4 +1,4 @@
-"""`allowed_token_ids` and `bad_words`, as what the sampler applies."""
+"""`allowed_token_ids` and `bad_words`, as a mask and as banned runs of tokens."""
 
 import numpy as np
 from msgspec import structs
@@ -32,9 +32,11 @@ def with_bans(
     runs = _spellings(params.bad_words, model)
     allowed[[run[0] for run in runs if len(run) == 1]] = False
     # Some token must be left at every step, whatever came before it.
-    sure = allowed.copy()
-    sure[[run[-1] for run in runs] + [*stop_ids] * bool(params.min_tokens)] = False
-    if not sure.any():
+    never_banned = allowed.copy()
+    never_banned[[run[-1] for run in runs]] = False
+    if params.min_tokens:
+        never_banned[list(stop_ids)] = False
+    if not never_banned.any():
         raise RequestError(ban_field(params) or "bad_words", "leave no token to sample")
     mask = np.packbits(allowed, bitorder="little").tobytes()
     return structs.replace(sampling, allowed=mask, banned=tuple(r for r in runs if len(r) > 1))

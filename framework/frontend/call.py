@@ -47,12 +47,12 @@ class Call:
         return not self.running and not self.unread and not self.error
 
     def token_counts(self) -> tuple[int, int]:
-        """Of the prompts, each counted once, and of the replies."""
+        """The prompt tokens and the output tokens. A prompt counts once, whatever `n` is."""
         prompts = {id(choice.admitted): len(choice.prompt) for choice in self.choices}
         return sum(prompts.values()), sum(len(choice.tokens) for choice in self.choices)
 
     async def wait(self) -> None:
-        """Until a stream has something to read, or raise why it never will."""
+        """Wait until a stream has something to read. Raises the call's error, if it fails."""
         self.streamed = True
         while not self.unread and not self.error:
             await self._sleep()

@@ -68,7 +68,8 @@ class Choice(Generic[Owner]):
         if tokenizer:
             self._detokenizer = Detokenizer(tokenizer.pieces(params.skip_special_tokens, markers))
         self._hidden: dict[int, str] = {}  # special tokens that only the stop strings may see
-        self._watcher: ReplyParser | None = None  # keeps up with each token, as `_parser` need not
+        # Tells the stops whether a token is in a thought. `_parser` runs only at a read.
+        self._watcher: ReplyParser | None = None
         self._keep_stop = params.include_stop_str_in_output
         if params.stop or admitted.stop_patterns:
             strings = as_list(params.stop or [])

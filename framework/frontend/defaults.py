@@ -38,8 +38,10 @@ def read_defaults(
 ) -> Defaults:
     """The user's overrides, over generation_config.json, over config.json's EOS ids."""
     known = [field.name for field in structs.fields(Defaults)]
-    for key in overrides.keys() - set(known):
-        raise ConfigError(f"model.generation_overrides.{key}: use one of {', '.join(known)}")
+    if unknown := overrides.keys() - set(known):
+        raise ConfigError(
+            f"model.generation_overrides.{min(unknown)}: use one of {', '.join(known)}"
+        )
     values = {"eos_token_id": model_config.get("eos_token_id")}
     values |= {key: value for key, value in stored.items() if value is not None}
     if "temperature" in overrides:

@@ -1,4 +1,4 @@
-"""Keeping a control token that a user or a tool has spelt as the text that it is."""
+"""Keeps a control token as plain text when a user or a tool has spelt it."""
 
 import re
 
@@ -11,7 +11,7 @@ BREAK = "\ufdd0"  # a noncharacter, which no text needs
 
 
 class Escaper:
-    """A break inside a token's spelling hides it. Its tokenizer then drops the break."""
+    """A break inside a token's spelling hides the token. `tokenizer` then drops the break."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         spellings = tokenizer.control_tokens

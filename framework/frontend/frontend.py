@@ -10,14 +10,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from framework.config.server import MATCH_SECONDS, Limits
-from framework.control import (
-    CountExperts,
-    Operation,
-    Pause,
-    PlaceExperts,
-    Resume,
-    Retract,
-)
+from framework.control import CountExperts, Operation, Pause, PlaceExperts, Resume, Retract
 from framework.frontend.adapters import Adapters
 from framework.frontend.arrivals import Arrival, Arrivals
 from framework.frontend.call import Call
@@ -49,7 +42,7 @@ T = TypeVar("T")
 
 
 class Frontend:
-    """All of it runs on one asyncio loop."""
+    """Every method runs on the same asyncio loop."""
 
     def __init__(
         self,
@@ -70,7 +63,7 @@ class Frontend:
         self.weight_version = "default"  # what SGLang calls the weights that it started with
         self.refusal: str | None = None  # why no call is taken for now
         self._held: dict[int, Submit] | None = None  # not sent, while the weights are worked on
-        self._halted = False  # for that work, whether or not a caller has paused
+        self._halted = False  # the steps are stopped for that work, apart from `paused`
         self._link = link
         self._max_running, self._max_queued = max_running * ready.replicas, max_queued
         self._open: dict[int, Choice[Call]] = {}
@@ -328,10 +321,10 @@ class Frontend:
             raise Unavailable(self.refusal)
         if self._max_queued is None:
             return
-        # The engine's count lags behind a burst; what exceeds the batch must be waiting too.
+        # The engine's count lags behind a burst, but whatever exceeds the batch must be waiting.
         beyond_batch = len(self._open) + at_gate - self._max_running
         queued = min(self.metrics.stats.queued, len(self._open))
-        if max(beyond_batch, queued or -1) >= self._max_queued:
+        if beyond_batch >= self._max_queued or queued >= max(self._max_queued, 1):
             raise Unavailable(f"the queue is full (scheduler.max_queued={self._max_queued})")
 
 

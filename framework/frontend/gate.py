@@ -32,7 +32,7 @@ from framework.frontend.stops import Pattern
 from framework.protocol import Grammar, LogprobsRequest, Sampling, Submit
 
 _INLINE_WORK = 1024  # under a millisecond, which is less than a thread would add
-_HUGE_WORK = 2**21  # these take turns, or together they would take all threads and memory
+_HUGE_WORK = 2**21  # larger ones share one thread, or they would take all threads and memory
 _JOBS_AT_ONCE = 32  # then the event loop gets a turn
 
 
@@ -41,7 +41,7 @@ class Admitted:
     """A job that is safe to run."""
 
     job: Job
-    submit: Submit  # but for each sequence's id and seed
+    submit: Submit  # each sequence then gets its own id and seed
     reply: ReplyFormat | None
     stop_patterns: dict[str, Pattern]
     special_in_stops: dict[int, str]
@@ -195,9 +195,9 @@ class Gate:
         grammar = await self._grammars.requested(params)
         if grammar:
             model.tokenizer_for(GRAMMAR_FIELDS[grammar.kind])
-        special = (
-            model.tokenizer_for("stop").special_in(as_list(params.stop)) if params.stop else {}
-        )
+        special = {}
+        if params.stop:
+            special = model.tokenizer_for("stop").special_in(as_list(params.stop))
         return _Checked(sampling, stop_ids, patterns, special, grammar)
 
     def _check_stops(self, field: str, stops: list[str]) -> None:

@@ -36,7 +36,7 @@ class Grammars:
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
 
     async def requested(self, params: Params) -> Grammar | None:
-        """The checked grammar that `params` gives in one of three ways, if it does."""
+        """The checked grammar from `json_schema`, `regex` or `grammar`, if one is given."""
         given = [kind for kind, name in GRAMMAR_FIELDS.items() if getattr(params, name) is not None]
         if not given:
             return None
@@ -53,9 +53,9 @@ class Grammars:
         return await self._checked(field, (kind, text), partial(_compile, kind, text))
 
     async def written(self, field: str, key: Hashable, write: Callable[[], str]) -> Grammar:
-        """A Lark grammar of our own, which follows from `key`.
+        """The Lark grammar that `write` makes, cached under `key`.
 
-        `write` checks it, and raises ValueError if it is unusable.
+        `write` also checks it, and raises ValueError if it is unusable.
         """
         return Grammar("lark", await self._checked(field, ("written", key), write))
 
@@ -83,7 +83,7 @@ class Grammars:
             raise RequestError(field, f"is larger than {limit} bytes (server.limits.schema_bytes)")
 
     async def _checked(self, field: str, key: Hashable, work: Callable[[], T]) -> T:
-        """What is cached never waits, and the wait for a thread has no time limit."""
+        """The result of `work`, cached. Waiting for a thread does not count against its time."""
         if key not in self._cache:
             await self._free_threads.acquire()
             if key in self._cache:  # another call has checked it meanwhile

@@ -16,7 +16,7 @@ from framework.frontend.errors import RequestError, shown
 T = TypeVar("T")
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ERROR_PLACE = re.compile(r"\(byte (\d+)\)")
 _VALUES_PER_ITEM = 5  # a number is cheaper to read than an array, but it too takes fresh memory
@@ -28,7 +28,7 @@ _NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.
 def decode_json(
     data: bytes, max_depth: int, field: str = "body", max_items: int = sys.maxsize
 ) -> Any:
-    """The parser holds the GIL to its end, so what would keep it long is refused beforehand."""
+    """The parser holds the GIL until it ends, so JSON that is slow to parse is refused first."""
     _check_shape(data, max_depth, max_items, field)
     _give_way(data)
     try:
@@ -90,9 +90,8 @@ def convert(value: Any, kind: type[T], field: str = "") -> T:
 
 def _whole(value: Any) -> Any:
     """Data frames write a column of counts as floats once it has a gap."""
-    return (
-        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
-    )
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def _has_text_keys(value: Any) -> bool:
@@ -102,12 +101,13 @@ def _has_text_keys(value: Any) -> bool:
 
 
 def _give_way(data: bytes) -> None:
-    """A token needs the GIL several times to leave, so it would wait for each pass in turn."""
+    """Let streams run between passes over a large body. Sending a token takes the GIL often."""
     if len(data) > _SLOW_BYTES:
         time.sleep(_TURN_SECONDS)
 
 
 def _check_shape(data: bytes, max_depth: int, max_items: int, field: str) -> None:
+    """Bound the depth and the count of items without parsing, from the punctuation alone."""
     if len(data) <= max_items and data.count(b"[") + data.count(b"{") <= max_depth:
         return
     if b"\\" in data:
@@ -122,5 +122,6 @@ def _check_shape(data: bytes, max_depth: int, max_items: int, field: str) -> Non
     if len(structure) - len(brackets) >= (most := _VALUES_PER_ITEM * max_items):
         problem = f"has more than {most} values, {_VALUES_PER_ITEM} for each item allowed"
         raise RequestError(field, f"{problem} (server.limits.json_items)")
-    if any(map(max_depth.__lt__, accumulate(array("b", brackets)))):
+    depths = accumulate(array("b", brackets))
+    if any(map(max_depth.__lt__, depths)):
         raise RequestError(field, f"nests deeper than {max_depth} (server.limits.json_depth)")

@@ -27,18 +27,20 @@ class Metrics:
         self._histograms: list[Histogram] = []
         seconds, tokens = partial(self._histogram, "seconds"), partial(self._histogram, "tokens")
         self.first_token = seconds("time_to_first_token", "From arrival to first token")
-        self.per_token = seconds("time_per_output_token", "A sequence's mean, after it")
+        self.per_token = seconds(
+            "time_per_output_token", "A sequence's mean, after its first token"
+        )
         self.duration = seconds("request_duration", "From arrival to a sequence's end")
         self.queue = seconds("request_queue_time", "From admission to a sequence's first step")
-        self.prefill = seconds("request_prefill_time", "From its first step to its first token")
-        self.decode = seconds("request_decode_time", "From its first token to its end")
+        self.prefill = seconds("request_prefill_time", "From the first step to the first token")
+        self.decode = seconds("request_decode_time", "From the first token to a sequence's end")
         self.token_gap = seconds("inter_token_latency", "Between two outputs of a sequence")
         self.prompt_length = tokens("request_prompt", "A finished sequence's prompt")
         self.output_length = tokens("request_generated", "A finished sequence's output")
         self._last_status = time.monotonic(), self.stats, 0
 
     def exposition(self, model_name: str = "", label_all: bool = False) -> bytes:
-        """A label changes a series' identity, so the others get the model's only on request."""
+        """A label changes a series' identity, so only `label_all` puts the model's name on each."""
         label, families = {"model_name": model_name}, list(self._families())
         for family in families if label_all else ():
             family.samples = [each._replace(labels=each.labels | label) for each in family.samples]
@@ -72,7 +74,7 @@ class Metrics:
             ("computed_prompt_tokens", "Prompt tokens computed", stats.computed_prompt_tokens),
             ("cached_prompt_tokens", "Prompt tokens found cached", stats.cached_prompt_tokens),
             ("generated_tokens", "Tokens generated", self.generated_tokens),
-            ("preemptions", "Sequences set back for lack of KV pages", stats.preemptions),
+            ("preemptions", "Sequences preempted for lack of KV pages", stats.preemptions),
             ("host_loaded_tokens", "Tokens loaded from the host tier", stats.host_loaded_tokens),
             ("drafted_tokens", "Draft tokens verified", stats.drafted_tokens),
             ("accepted_tokens", "Draft tokens accepted", stats.accepted_tokens),

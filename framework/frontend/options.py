@@ -17,6 +17,7 @@ HARMLESS = frozenset(
     | {"prompt_cache_key", "prompt_cache_retention", "guided_decoding_backend"}
 )
 Schema = dict[str, Any] | str
+_GUIDED = ("json", "regex", "choice", "grammar")
 
 
 class JsonSchema(Struct):
@@ -81,9 +82,6 @@ class Options(Params, kw_only=True):
         return wanted.json_schema.schema
 
 
-_GUIDED = ("json", "regex", "choice", "grammar")
-
-
 class ChatExtras(Struct, kw_only=True):
     """What a chat takes beside its conversation and `Options`."""
 
@@ -96,7 +94,7 @@ class ChatExtras(Struct, kw_only=True):
     modalities: list[str] = []
 
     def apply(self, params: Params, chats: list[Chat], model: ServedModel) -> dict[str, str]:
-        """Returns the caller's names for the fields that it set."""
+        """Set fields of `params` and `chats`. Returns the caller's names for those of `params`."""
         if set(self.modalities) - {"text"}:
             raise RequestError("modalities", "only text is supported")
         for chat in chats:
@@ -115,5 +113,5 @@ def set_effort(chat: Chat, model: ServedModel, effort: str | None) -> None:
 
 
 def take_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
-    """Remove those of `kind` from `fields`, and return them."""
+    """Remove the fields that `kind` has from `fields`, and return them."""
     return {key: fields.pop(key) for key in kind.__struct_encode_fields__ if key in fields}

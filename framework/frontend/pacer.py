@@ -16,7 +16,7 @@ class Pacer:
         self._resting = False
 
     def release(self) -> None:
-        """Wake the streams that are due, now or when the last round has been paid for."""
+        """Wake the streams that are due, now or when the pause after the last round ends."""
         if self._resting or not self.due:
             return
         for call in self.due:

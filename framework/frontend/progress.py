@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(total: int, shown: bool | None) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the count done. With `shown=None`, it shows to a person."""
+    """Yields a function that takes the count done.
+
+    With `shown=None`, the bar appears only in a terminal or a notebook, and for several items.
+    """
     from rich import progress  # slow to import, and a server does without it
     from rich.console import Console
 

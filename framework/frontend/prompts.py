@@ -47,45 +47,24 @@ def image_sources(job: Job) -> Sequence[ImageSource]:
 def encode_prompt(
     job: Job, model: ServedModel, max_len: int, images: Sequence[ProcessedImage] = ()
 ) -> EncodedPrompt:
-    """There is one of `images` for each of the job's `image_sources`."""
+    """`images` has an entry for each of the job's `image_sources`."""
     prompt, field, kept = job.prompt, "prompt", job.params.truncate_prompt_tokens
     if kept == -1:
         kept = max(1, max_len - (1 if job.params.max_tokens is None else job.params.max_tokens))
     limit, real = None if kept else max_len, None
     if isinstance(prompt, Chat):
-        dialect, field = model.chat_dialect(), "messages"
-        _check_past_calls(prompt)
-        functions = dialect.callable_functions(prompt)
-        escaper = model.escaper
-        prompt = chat_images.with_marks(prompt) if images else prompt
-        safe = escaper.escaped(prompt) if escaper else prompt
-        if images and model.vision:
-            tower = model.vision.tower
-            placeholder = model.token_text(tower.token_id)
-            text, order, real = chat_images.render(
-                safe, len(images), dialect, placeholder, tower.frame
-            )
-            images = [images[index] for index in order]
-        else:
-            text = dialect.render(safe)
-        # The template writes BOS if the model wants one.
-        ids = _encode_text(
-            text, False, field, escaper.tokenizer if escaper else model.tokenizer_for(field), limit
-        )
-        reply = dialect.reply_format(prompt, text, functions)
-        encoded = EncodedPrompt(ids, None, reply, tuple(functions))
+        field = "messages"
+        encoded, images, real = _encode_chat(prompt, model, limit, images)
     elif isinstance(prompt, Embedded):
-        field, rows = "input_embeds", prompt.rows[-(kept or 0) :]
+        field, rows = "input_embeds", prompt.rows[-kept:] if kept else prompt.rows
         if images or model.abilities.is_encoder:
             raise RequestError(field, f"cannot be used with {'images' if images else 'an encoder'}")
         if model.reads_token_ids:
             raise RequestError(field, "cannot be used, since this model's layers read token ids")
         encoded = EncodedPrompt([0] * len(rows), _pack(rows, model.hidden))
     elif isinstance(prompt, str):
-        tokenizer = model.tokenizer_for(field)
-        encoded = EncodedPrompt(
-            _encode_text(prompt, job.add_special_tokens, field, tokenizer, limit)
-        )
+        ids = _encode_text(prompt, job.add_special_tokens, field, model.tokenizer_for(field), limit)
+        encoded = EncodedPrompt(ids)
     else:
         encoded = EncodedPrompt(prompt)
     if images:
@@ -101,6 +80,28 @@ def encode_prompt(
         raise context_overflow(field, f"{len(encoded.ids)} tokens", max_len)
     check_token_ids(field, encoded.ids, model.vocabulary)
     return encoded
+
+
+def _encode_chat(
+    chat: Chat, model: ServedModel, max_len: int | None, images: Sequence[ProcessedImage]
+) -> tuple[EncodedPrompt, Sequence[ProcessedImage], list[bool] | None]:
+    """The prompt, the images in the template's order, and which placeholders stand for one."""
+    dialect, escaper = model.chat_dialect(), model.escaper
+    _check_past_calls(chat)
+    functions = dialect.callable_functions(chat)
+    chat = chat_images.with_marks(chat) if images else chat
+    safe = escaper.escaped(chat) if escaper else chat
+    if images and model.vision:
+        tower = model.vision.tower
+        placeholder = model.token_text(tower.token_id)
+        text, order, real = chat_images.render(safe, len(images), dialect, placeholder, tower.frame)
+        images = [images[index] for index in order]
+    else:
+        text, real = dialect.render(safe), None
+    tokenizer = escaper.tokenizer if escaper else model.tokenizer_for("messages")
+    ids = _encode_text(text, False, "messages", tokenizer, max_len)  # the template writes any BOS
+    reply = dialect.reply_format(chat, text, functions)
+    return EncodedPrompt(ids, reply=reply, functions=tuple(functions)), images, real
 
 
 def _check_past_calls(chat: Chat) -> None:

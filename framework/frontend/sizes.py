@@ -7,7 +7,7 @@ from framework.frontend.errors import RequestError
 from framework.frontend.request import Job
 from framework.protocol import Submit
 
-_USUAL_ENTRIES = 1024  # for each sequence; not counted, so that a large batch may have a few
+_USUAL_ENTRIES = 1024  # so many are free for each sequence, so that a large batch may use some
 
 
 def check_biases(jobs: Sequence[Job], limits: Limits) -> None:
@@ -23,7 +23,7 @@ def check_biases(jobs: Sequence[Job], limits: Limits) -> None:
 
 
 def check_expansion(sequences: Sequence[tuple[int, Submit]], limits: Limits) -> None:
-    """`sequences` holds each prompt's `n`, and what each of those is sent."""
+    """`sequences` holds each prompt's `n` and its `Submit`."""
     size = sum(n * _bytes(submit) for n, submit in sequences)
     if size > (most := limits.expanded_bytes or EXPANDED_BYTES):
         field = "n" if any(n > 1 for n, _ in sequences) else "prompt"
@@ -42,7 +42,7 @@ def _bytes(submit: Submit) -> int:
 
 
 def _prompt_alternatives(submit: Submit) -> int:
-    """They all come back in one message, and go out in one event."""
+    """The count of a prompt's top logprobs. They all travel in one message and one event."""
     if (wanted := submit.logprobs) is None or wanted.prompt_from is None:
         return 0
     alternatives = max(wanted.top - 1, 0) + len(wanted.token_ids)  # evaluations ask for the top one

@@ -39,7 +39,7 @@ class StopBudget:
 
 
 def partial_match(text: str, markers: Sequence[str]) -> int:
-    """Where the longest end of `text` that could grow into a marker starts, or len(text)."""
+    """The start of the longest suffix of `text` that is a prefix of a marker, or len(text)."""
     earliest = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
@@ -112,7 +112,7 @@ class Stops:
         return matches
 
     def _follow(self, regex: str, data: bytes) -> int:
-        """How many bytes it takes to end a match, after which the search starts over; or 0."""
+        """The bytes of `data` that complete a match, or 0. After a match the search starts over."""
         matcher = self._matchers.pop(regex, None) or self._patterns[regex].deep_copy()
         used = matcher.try_consume_tokens(list(data))
         if matcher.is_error():

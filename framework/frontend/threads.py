@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def in_daemon_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """`asyncio.to_thread` for work that may download: a closing loop would wait for that one."""
+    """Like `asyncio.to_thread`, but a closing loop does not wait for it, as for a download."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

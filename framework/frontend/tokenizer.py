@@ -19,7 +19,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CHARS_PER_TOKEN = 8  # above most texts', so a prompt that fits is seldom tokenised twice
 _CUT_SLACK = 64  # tokens that a text may gain by being cut short
 _ALPHABET = {spelling: byte for byte, spelling in byte_spellings().items()}
-_ALL_CORES = threading.Lock()  # batches that shared them would all end as late as the last
+_ALL_CORES = threading.Lock()  # one batch at a time, or each would end as late as the last
 
 
 class Pieces(dict[int, str | bytes]):
@@ -69,7 +69,7 @@ class Tokenizer:
 
     @property
     def control_tokens(self) -> list[str]:
-        """The special ones, and added ones like `<tool_call>` that are not marked as special."""
+        """The special tokens, and added tokens like `<tool_call>` that are not marked special."""
         return [
             text
             for token, text in self._added.items()
@@ -77,7 +77,7 @@ class Tokenizer:
         ]
 
     def special_in(self, texts: Collection[str]) -> dict[int, str]:
-        """The special tokens whose spelling is part of one of these."""
+        """The special tokens whose spelling is part of one of `texts`."""
         spelt = ((token, self._added[token]) for token in self._special)
         joined = "\0".join(texts)
         return {token: text for token, text in spelt if text in joined}

@@ -45,7 +45,7 @@ class Updated(NamedTuple):
 def _in_turn(
     method: Callable[Concatenate["Training", P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Training", P], Coroutine[Any, Any, T]]:
-    """It runs alone, and to its end even if its caller is cancelled."""
+    """Make a method run alone, and to its end even if its caller is cancelled."""
 
     @functools.wraps(method)
     async def shielded(self: "Training", /, *arguments: P.args, **options: P.kwargs) -> T:
@@ -92,7 +92,7 @@ class Training:
     async def abandon(self) -> None:
         """End an update whose other buckets will not come."""
         if self._buckets:
-            self._spoil()
+            self._mark_stale()
         self._buckets = None
 
     @_in_turn
@@ -185,7 +185,7 @@ class Training:
         try:
             reply = await self._frontend.control(ApplyWeights())
         except CallError as error:
-            self._spoil()
+            self._mark_stale()
             raise CallError(f"{error}; {self._why_stale()}", error.status) from None
         self._stale.difference_update(checked.tensors)
         if not self._buckets:
@@ -212,7 +212,7 @@ class Training:
         with contextlib.suppress(CallError):  # the engine has stopped
             await self._frontend.control(LeaveTrainer(group))
 
-    def _spoil(self) -> None:
+    def _mark_stale(self) -> None:
         weights = self._plan.checkpoint.architecture().weights()
         self._stale = {name for weight in weights for name in tensor_names(weight)}
         self._buckets, self._frontend.refusal = None, self._why_stale()

@@ -1,4 +1,4 @@
-"""A line for each request. It holds no path, query or value that a caller wrote, but its id."""
+"""A line for each request. Of all that a caller wrote, it holds only the request's id."""
 
 import logging
 import re

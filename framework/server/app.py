@@ -46,7 +46,7 @@ def _runs(wire_format: type[Exchange]) -> Handler:
 
 
 def _pools(wire_format: type[Exchange]) -> Handler:
-    """Such a format tokenises its texts as it reads them."""
+    """Formats that embed or score tokenise as they read the body, so they need a thread."""
     return _delivers(lambda state: wire_format, always_in_thread=True)
 
 
@@ -68,7 +68,7 @@ def _delivers(reader: Callable[[State], Reader], always_in_thread: bool) -> Hand
     return handle
 
 
-# An agent's history is translated item by item, so in a thread, while streams go on.
+# An agent's history is translated item by item. A thread does that, so that streams go on.
 _responses = _delivers(
     lambda state: partial(Responses, store=state.responses), always_in_thread=True
 )

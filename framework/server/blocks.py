@@ -1,6 +1,6 @@
-"""A reply as a row of blocks (thought, text, call), each of which opens, grows and closes.
+"""A reply as a list of blocks (thought, text, call), each of which opens, grows and closes.
 
-Responses and Messages both stream in this way. A whole reply is the same row, read at once.
+Responses and Messages both stream in this way. A whole reply is the same list, read at once.
 """
 
 from bisect import bisect_left
@@ -44,7 +44,7 @@ class Block:
 
 
 class BlockExchange(Exchange):
-    """Its events are named, and the last of them ends the stream."""
+    """A stream of named events. The last event ends it, with no `[DONE]`."""
 
     stream_end = b""
 
@@ -53,7 +53,7 @@ class BlockExchange(Exchange):
         self.blocks: list[Block] = []
 
     def choose_model(self, params: Params) -> str:
-        """The name that the reply goes by."""
+        """The reply's `model`. Refuses an `n` other than 1."""
         if params.n != 1:
             raise RequestError("n", "must be 1: this API has one reply to a request")
         return self.reply_name(params.model, params.lora_path)

@@ -55,7 +55,7 @@ class Connection:
         return self._body_bytes > _INLINE_BYTES
 
     async def json(self, own_limit: int | None = None) -> Any:
-        """The body, in which an empty one counts as `{}`."""
+        """The parsed body. An empty one counts as `{}`."""
         limits = self._limits
         seconds = limits.read_seconds or READ_SECONDS
         try:
@@ -77,7 +77,7 @@ class Connection:
     async def _read(self, limit: int, seconds: float) -> list[bytes] | None:
         """None if the body is over the limit."""
         chunks, declared = [], int(self.headers.get(b"content-length", 0))
-        owed = _LEAST_PROGRESS
+        renews_at = _LEAST_PROGRESS
         async with asyncio.timeout(seconds) as timeout:
             while max(self._body_bytes, declared) <= limit:
                 message = await self._receive()
@@ -87,8 +87,8 @@ class Connection:
                 self._body_bytes += len(message["body"])
                 if not message.get("more_body") and self._body_bytes <= limit:
                     return chunks
-                if self._body_bytes >= owed:
-                    owed = self._body_bytes + _LEAST_PROGRESS
+                if self._body_bytes >= renews_at:
+                    renews_at = self._body_bytes + _LEAST_PROGRESS
                     timeout.reschedule(asyncio.get_running_loop().time() + seconds)
         return None
 

@@ -8,11 +8,7 @@ from urllib.parse import parse_qs
 
 from msgspec import Struct
 
-from framework.control import (
-    FlushCache,
-    StartProfile,
-    StopProfile,
-)
+from framework.control import FlushCache, StartProfile, StopProfile
 from framework.frontend.checks import check_range
 from framework.frontend.errors import CallError, RequestError
 from framework.frontend.json_input import convert

@@ -30,7 +30,7 @@ async def deliver(exchange: Exchange, connection: Connection) -> None:
 
 
 async def _submit(exchange: Exchange, watcher: asyncio.Future[None]) -> Call:
-    """A client that leaves also gives up its place among the grammars to be checked."""
+    """Submit, unless the client leaves first, as it may while its grammar waits for a check."""
     try:
         async with asyncio.timeout(None) as timeout:
 
@@ -80,6 +80,7 @@ async def _stream(exchange: Exchange, call: Call, connection: Connection) -> Non
 
 
 def _values(choice: Choice) -> int:
+    """A rough measure of the work of rendering a choice."""
     wanted = choice.admitted.submit.logprobs
     per_position = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
     positions = len(choice.logprobs) + len(choice.prompt_logprobs)

@@ -2,9 +2,7 @@
 
 import msgspec
 
-from framework.control import (
-    PlaceExperts,
-)
+from framework.control import PlaceExperts
 from framework.frontend.errors import RequestError
 from framework.frontend.json_input import convert
 from framework.planner.placement import Count, imbalance, why_unusable

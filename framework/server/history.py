@@ -122,7 +122,7 @@ def pieces_of(
 
 
 def type_of(value: Any, place: str, known: Collection[str], default: str | None = None) -> str:
-    """The `type` of an item, block or tool. Any but the known ones is refused by name."""
+    """The `type` of an item, block or tool. An unknown type is refused by name."""
     if default and isinstance(value, dict) and value.get("type") is None:
         return default
     kind = convert(value, _Typed, place).type

@@ -72,7 +72,7 @@ class MemoryBody(Struct, forbid_unknown_fields=True):
 
     @property
     def memory(self) -> list[Memory]:
-        """The graphs go with the first of the others, and come back with the last."""
+        """`cuda_graph` adds nothing: graphs are freed at any sleep, and return at a full wake."""
         return [memory for memory in ALL_MEMORY if memory in self.tags or not self.tags]
 
 

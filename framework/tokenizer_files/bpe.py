@@ -13,7 +13,7 @@ MOST_UNNAMED_IDS = 100_000
 
 
 class NoTokenizer(CheckpointError):
-    """There is none, or none whose rules are known. Token ids can still be served."""
+    """The checkpoint has no tokenizer whose rules are known. Token ids can still be served."""
 
 
 class Added(msgspec.Struct):
@@ -33,9 +33,10 @@ def byte_spellings() -> dict[int, str]:
 
 
 def merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both formats join the neighbours whose result ranks lowest, however it is cut in two.
+    """Every way to join two tokens into a third, ordered by the rank of the result.
 
-    Among equals they go from the left, so a token that has begun to grow comes first.
+    Both formats merge the neighbours whose result ranks lowest, and among equals go from the left.
+    So of the ways to make one token, that with the longest left part comes first.
     """
     cuts = sorted(
         (rank, -cut, cut - len(token), token)

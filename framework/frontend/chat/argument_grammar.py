@@ -1,4 +1,4 @@
-"""The grammar of one function's arguments, from its schema, in a form's way of writing them."""
+"""The grammar of one function's arguments, from its schema, as a tool form writes them."""
 
 import json
 import re

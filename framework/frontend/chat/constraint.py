@@ -27,7 +27,7 @@ async def chat_grammar(
     tokenizer: Tokenizer,
     grammars: Grammars,
 ) -> Grammar | None:
-    """`answer`, widened to let a thought end or tools be called, or the grammar of calls."""
+    """`answer` is the request's own grammar. It is widened to allow a thought and tool calls."""
     forced = chat.tool_choice not in ("auto", "none")
     strict = any(function.strict for function in functions)
     budget_field, budget = _thinking_budget(chat)
@@ -40,7 +40,10 @@ async def chat_grammar(
     if budget is not None and not writer.can_count_thought:
         problem = f"needs {reply.reasoning.end} to be a token, and this tokenizer has no such token"
         raise RequestError(budget_field, problem)
-    field = "tools" if functions else field if answer else budget_field
+    if functions:
+        field = "tools"
+    elif not answer:
+        field = budget_field
     grammars.check_size(field, msgspec.json.encode([f.parameters for f in functions]).decode())
     key = hashlib.sha256(msgspec.json.encode((reply, answer, functions, forced, budget))).digest()
     write = partial(writer.write, answer, functions, forced, budget)

@@ -1,4 +1,4 @@
-"""Which forms a checkpoint writes: those that read back what its template renders."""
+"""Finds a checkpoint's tool and reasoning forms, by parsing what its template renders."""
 
 import json
 import re
@@ -44,15 +44,11 @@ def detect_tool_form(
 ) -> ToolForm | None:
     """None if the model writes calls in a form that is not among `forms`."""
     if habits.writes_calls:
-        fits = {
-            name: fit
-            for name, form in forms.items()
-            if (
-                fit := _fit(
-                    template, habits, form, reasoning_forms.get(form.reasoning or "", THINK)
-                )
-            )
-        }
+        fits = {}
+        for name, form in forms.items():
+            reasoning = reasoning_forms.get(form.reasoning or "", THINK)
+            if fit := _fit(template, habits, form, reasoning):
+                fits[name] = fit
         return forms[max(fits, key=fits.__getitem__)] if fits else None
     if isinstance(field := _fields(declared).get("tool_calls"), dict):
         described = (form for form in forms.values() if _is_declared(form, field))

@@ -1,4 +1,4 @@
-"""How much of a tool's schema a grammar enforces: all if it is strict, else all that it can."""
+"""What a grammar enforces of a tool's schema: all of a strict one, and what it can of others."""
 
 import json
 import re

@@ -18,7 +18,7 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class TemplateHistory:
-    """`fallback` writes past calls where the template does not, and `form` is unknown."""
+    """Past calls that the template cannot write are written in `form`, or else in `fallback`."""
 
     def __init__(
         self, template: ChatTemplate, habits: Habits, form: ToolForm | None, fallback: ToolForm
@@ -46,15 +46,14 @@ class TemplateHistory:
             entries.insert(0, {"role": "system", "content": text})
 
     def with_known_roles(self, entries: list[Entry]) -> list[Entry]:
-        """What a template has no role for becomes part of a user's turn."""
+        """A message whose role the template lacks becomes part of a user's turn."""
         habits = self._habits
         known: list[Entry] = []
         joins = False
         for entry in entries:
             has_system = habits.has_later_system if known else habits.has_system
-            moved = not {"system": has_system, "tool": habits.has_tool_role}.get(
-                entry["role"], True
-            )
+            has_role = {"system": has_system, "tool": habits.has_tool_role}
+            moved = not has_role.get(entry["role"], True)
             if moved and known and known[-1]["role"] == entry["role"] == "system":
                 known[-1]["content"] += f"\n\n{entry['content']}"
                 continue

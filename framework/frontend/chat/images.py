@@ -25,7 +25,7 @@ _MARK = re.compile(rf"\[{_SECRET}:(\d+)\]")
 
 
 class NamedImage(Part):
-    """From a wire format whose own name for it is not that of a chat's part."""
+    """An image from another wire format. `field` is its place there, for refusals."""
 
     field: str = ""
 
@@ -41,7 +41,7 @@ def _mark(index: int) -> str:
 
 
 def _split_marks(text: str) -> Iterator[str | int]:
-    """Its texts, and its images' indices."""
+    """The pieces of text, and the index of each image between them."""
     for at, piece in enumerate(_MARK.split(text)):
         if piece:
             yield int(piece) if at % 2 else piece

@@ -30,7 +30,7 @@ class ReplyFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """All that must reach the parser, even as a special token."""
+        """The markers that must reach the parser, even if they are special tokens."""
         thinks = self.thinking != "no" or self.reasoning.messages
         return (markers(self.reasoning) if thinks else ()) + (
             markers(self.form) if self.form else ()
@@ -88,7 +88,7 @@ class ReasoningParser:
 
 
 class MessageParser:
-    """Sorts a reply's messages by their headers. Those of calls go on whole, as the answer."""
+    """Sorts a reply's messages by their headers. A call's message keeps its header."""
 
     def __init__(self, form: ReasoningForm, begun: bool, continued: bool) -> None:
         assert form.messages
@@ -120,7 +120,7 @@ class MessageParser:
         return new["thought"], new["answer"]
 
     def _header(self, final: bool) -> str | None:
-        """Read a header, and return what is to be passed on for it. None: it is not whole."""
+        """Read a header. Returns the text to pass on in its place, or None if it is incomplete."""
         messages = self._messages
         before, ended, _ = self._held[:_LONGEST_HEADER].partition(messages.header_end)
         header = (before + ended).lstrip().removeprefix(messages.start)

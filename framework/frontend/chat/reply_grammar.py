@@ -106,7 +106,7 @@ class ReplyGrammar:
             return f"({header} {preamble})? {lark.fixed(first)} {call}"
         if opener:
             return f"{lark.text_then(self._free_text(), first, opener)} {call}"
-        # The lexer cannot follow both a bare call and a JSON answer, so then calls say so.
+        # The lexer cannot follow both a bare call and a JSON answer, so calls then need an opener.
         opened = f"{lark.fixed(form.openers[0] + first)} {call}"
         return opened if has_answer else lark.either([opened, calls(first)])
 

@@ -316,8 +316,11 @@ class ToolParser:
         return True
 
     def _element(self, levels: int, streams: bool) -> Generator[None, None, Element | None]:
-        """Up to its closing tag, or None. That tag's key is not compared, since a grammar cannot
-        repeat a free one. If a tag is missing, the call still never ends as a whole one does."""
+        """Read an element up to its closing tag. None if it is malformed.
+
+        The closing tag's key is not compared, since a grammar cannot repeat a free key. A call that
+        lacks a tag still never ends as valid JSON.
+        """
         tags, text = tags_of(self._form), ""
         children: list[tuple[str, Element]] = []
         while True:

@@ -19,7 +19,7 @@ def is_listed(url: URL, hosts: Sequence[str]) -> bool:
     if url.scheme not in ("http", "https") or not url.raw_host:
         return False
     host = f"[{url.raw_host}]" if ":" in url.raw_host else url.raw_host.lower()
-    names = [f"{host}:{url.port}", *[host] * url.is_default_port()]
+    names = [f"{host}:{url.port}", *([host] if url.is_default_port() else [])]
     return any(
         name.endswith(entry[1:]) if entry.startswith("*.") else name == entry
         for entry in map(str.lower, hosts)

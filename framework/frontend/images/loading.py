@@ -29,7 +29,7 @@ class ImageLoader:
     async def load(
         self, prompts: Sequence[Sequence[ImageSource]], copies: Sequence[int]
     ) -> list[list[ProcessedImage]]:
-        """Each prompt's images. A prompt runs as so many `copies`."""
+        """Each prompt's images. `copies` has the number of sequences that each prompt runs as."""
         most = self._limits.images or server.IMAGES
         for sources in prompts:
             if len(sources) > most:
@@ -75,7 +75,7 @@ class ImageLoader:
         return await _each(local, sources)
 
     def _open(self, sources: list[ImageSource], uses: list[int]) -> list[Image.Image]:
-        """All that can be refused by the headers is refused before any pixel is decoded."""
+        """Read the headers and check the limits, before any pixel is decoded."""
         vision, limits, opened = self._vision, self._limits, []
         most = room = limits.call_pixels or server.CALL_PIXELS
         for source, count in zip(sources, uses, strict=True):
@@ -94,7 +94,7 @@ def _identity(source: ImageSource) -> Hashable:
 
 
 async def _each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """In order. The first refusal ends the rest."""
+    """The results of `work`, in order. The first refusal cancels the rest."""
     turn = asyncio.Semaphore(AT_ONCE)
 
     async def one(item: T) -> R:

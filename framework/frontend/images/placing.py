@@ -1,4 +1,4 @@
-"""Putting images' tokens where a prompt has their placeholders."""
+"""Replaces each placeholder in a prompt with its image's tokens."""
 
 from collections.abc import Sequence
 

@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we
 
 
 def open_image(source: ImageSource, most_bytes: int, most_pixels: int) -> Image.Image:
-    """Only its header is read."""
+    """Open an image, reading only its header."""
     image, limit = source.value, f"{most_pixels} (server.limits.image_pixels)"
     if not isinstance(image, Image.Image):
         data = inline_bytes(source, most_bytes)

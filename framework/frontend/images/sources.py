@@ -22,8 +22,8 @@ class Vision(NamedTuple):
     """Which images a model takes."""
 
     tower: Tower
-    max_tokens: int | None  # to which one is shrunk
-    hosts: tuple[str, ...]  # from which one may be fetched
+    max_tokens: int | None  # a larger image is shrunk to this
+    hosts: tuple[str, ...]  # images may be fetched from these
 
 
 class ImageSource(NamedTuple):
@@ -47,7 +47,7 @@ class ImageSource(NamedTuple):
 
 
 def inline_bytes(source: ImageSource, most: int) -> bytes:
-    """Of an image that came in the request itself."""
+    """The file of an image that came in the request itself."""
     data = source.value
     if isinstance(data, str):
         data = _decode(source, most)

@@ -39,9 +39,9 @@ class Abilities:
     generates: bool = True
     is_encoder: bool = False
     pooler: Pooler | None = None
-    judge: Frame | None = None  # round a pair, if it goes into Qwen3-Reranker's prompt
-    yes_no: tuple[int, ...] = ()  # the tokens whose odds are then its score
-    has_own_prompt: bool = False  # for pairs, which we do not know
+    judge: Frame | None = None  # Qwen3-Reranker's prompt around a pair
+    yes_no: tuple[int, ...] = ()  # the tokens whose odds are the score under `judge`
+    has_own_prompt: bool = False  # it expects pairs in a prompt that Partita does not know
     padding_id: int | None = None  # a decoder's classifier reads the last token before these
     # As sentence-transformers saved them.
     prompts: dict[str, str] = field(default_factory=dict)

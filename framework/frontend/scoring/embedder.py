@@ -57,12 +57,11 @@ class Embedder:
         usual = own.normalize if own else True
         self._normalize = usual if options.normalize is None else options.normalize
         if options.dimensions is not None:
-            check_range(
-                "dimensions", options.dimensions, 1, own.width if own else self._model.hidden
-            )
+            width = own.width if own else self._model.hidden
+            check_range("dimensions", options.dimensions, 1, width)
 
     def jobs(self, prompts: Sequence[Prompt], field: str, **fields: Any) -> list[Job]:
-        """It may tokenise, and so take a while."""
+        """One job for each prompt. This may tokenise, so it belongs in a thread."""
         options, prefix = self._options, self._prefix()
         if not self._model.abilities.pooler:
             kept = options.truncate_prompt_tokens
@@ -110,11 +109,9 @@ class Embedder:
         return [value / length for value in vector] if length else vector
 
     def _prefix(self) -> str:
-        abilities, name, kind = (
-            self._model.abilities,
-            self._options.prompt_name,
-            self._options.input_type,
-        )
+        """The checkpoint's prompt that goes before each text."""
+        abilities = self._model.abilities
+        name, kind = self._options.prompt_name, self._options.input_type
         if name is not None and kind is not None:
             raise RequestError("prompt_name", "cannot be used with input_type")
         if name is not None and name not in abilities.prompts:

@@ -70,20 +70,16 @@ def classifying_jobs(frontend: Frontend, texts: Texts, options: ScoreOptions) ->
     model, places = frontend.model, places_in(texts.field, len(texts.values))
     model.abilities.check("classify")
     frontend.gate.check_count(len(texts.values), texts.field)
-    truncator, params = (
-        _truncator(frontend, options, texts.field),
-        pooling_params(**options.placement(frontend)),
-    )
-    encoded, frame = (
-        truncator.encode(texts.values, places),
-        text_frame(model.tokenizer_for(texts.field)),
-    )
+    truncator = _truncator(frontend, options, texts.field)
+    params = pooling_params(**options.placement(frontend))
+    encoded = truncator.encode(texts.values, places)
+    frame = text_frame(model.tokenizer_for(texts.field))
     prompts = (truncator.one(ids, frame, place) for ids, place in zip(encoded, places, strict=True))
     return [_classifying(frontend, prompt, params) for prompt in prompts]
 
 
 class Scorer:
-    """There is one query for all documents, or one for each. Building it tokenises them."""
+    """Scores documents against one query, or each against its own. `__init__` tokenises."""
 
     def __init__(
         self, frontend: Frontend, queries: Texts, documents: Texts, options: PairOptions

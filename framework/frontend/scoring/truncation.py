@@ -10,7 +10,7 @@ from framework.frontend.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 256  # tokenising takes about 100 bytes of memory for each character
 _LONGEST_TEXT = 2**20
-_SLACK = 64  # tokens at the end of a text's start, which the rest of it may change
+_SLACK = 64  # a prefix's last tokens may differ from those of the whole text
 
 
 class Truncator:
@@ -24,7 +24,7 @@ class Truncator:
         self._limit = max_len if kept is None or kept == -1 else kept
 
     def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        """Without special tokens. `places` are their fields."""
+        """Each text's ids, without special tokens. `places` has each text's field."""
         model = self._model
         tokenizer = model.tokenizer_for(self._field)
         if model.abilities.lower_case:
@@ -43,7 +43,7 @@ class Truncator:
     ) -> tuple[list[int], int]:
         """The ids, and where their second segment starts. The longer text is cut first."""
         room = self._room(len(first) + len(second), frame, place)
-        if whole_first and len(first) >= room < len(first) + len(second):
+        if whole_first and room <= len(first) and room < len(first) + len(second):
             raise self._too_long(place, f"{len(first) + frame.size} tokens before the document")
         if len(first) + len(second) > room:
             share = room // 2 + (room % 2 and len(first) > len(second))

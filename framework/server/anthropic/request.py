@@ -114,7 +114,8 @@ def fit_to_context(job: Job) -> None:
         raise RequestError("max_tokens", "is required")
     check_range("max_tokens", params.max_tokens, 0, math.inf)
     check_range("min_tokens", params.min_tokens, 0, params.max_tokens)
-    if params.max_tokens and params.truncate_prompt_tokens != -1:  # which makes room for them all
+    # With -1 the prompt is cut to make room for all of `max_tokens`, so that stays as it is.
+    if params.max_tokens and params.truncate_prompt_tokens != -1:
         job.default_max_tokens, params.max_tokens = params.max_tokens, None
 
 

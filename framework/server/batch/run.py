@@ -8,7 +8,7 @@ from framework.frontend.progress import progress_bar
 from framework.server.batch.files import Line, ResultFile
 from framework.server.batch.lines import Answerer
 
-# Batches' worth of lines in hand, so that one long reply does not leave the engine idle.
+# Lines are started this many batches ahead, so that one long reply does not leave the engine idle.
 BATCHES_AHEAD = 16
 
 

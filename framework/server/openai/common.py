@@ -58,9 +58,10 @@ class OpenAIGeneration(Exchange):
     def wanted_logprobs(
         self, body: GenerationBody, top: int | None, echo: bool = False
     ) -> LogprobsRequest | None:
-        """One request serves the reply's `top` and the prompt's."""
+        """The reply and the prompt share one logprobs request, which takes the larger `top`."""
         if top is None and self._prompt_top is None:
             return None
+        # A negative `top` goes on to the gate, which refuses it.
         most = top if top is not None and top < 0 else max(top or 0, self._prompt_top or 0)
         scores_prompt = echo or self._prompt_top is not None
         return LogprobsRequest(
@@ -107,7 +108,7 @@ class OpenAIGeneration(Exchange):
     def chunk(self, kind: str, call: Call, choice: dict[str, Any]) -> dict[str, Any]:
         chunk = self.envelope(kind, [choice])
         if self._options.include_usage and self._options.continuous_usage_stats:
-            if self._usage_read != call.reads:  # it visits every choice, so once for all chunks
+            if self._usage_read != call.reads:  # once a read, since `usage` visits every choice
                 self._usage, self._usage_read = usage(call), call.reads
             chunk["usage"] = self._usage
         return chunk

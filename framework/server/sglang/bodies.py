@@ -26,6 +26,7 @@ _UNSUPPORTED = (
     *("return_hidden_states", "custom_logit_processor", "session_params"),
     *("video_data", "audio_data"),
 )
+_PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}  # lists around a single prompt
 _TOP_LEVEL = {"cache_salt", "priority", "data_parallel_rank"}
 _ADAPTER_FIELDS = {"model", "lora_path"}
 _MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - _TOP_LEVEL - _ADAPTER_FIELDS
@@ -59,13 +60,12 @@ class RequestBatch:
         for name in as_list(inputs.rid or []):
             check_name("rid", name)
         check_length("cache_salt", inputs.salt, LONGEST_SALT)  # before each prompt gets a copy
-        fields = ("text", "input_ids", "input_embeds")
-        given = [field for field in fields if getattr(inputs, field) is not None]
+        given = [field for field in _PROMPT_DEPTHS if getattr(inputs, field) is not None]
         if len(given) != 1:
             raise RequestError("text", "give exactly one of text, input_ids and input_embeds")
         self.field = given[0]
         value = getattr(inputs, self.field)
-        self.single = _depth(value) <= fields.index(self.field) and value != []
+        self.single = _depth(value) <= _PROMPT_DEPTHS[self.field] and value != []
         frontend.gate.check_count(1 if self.single else len(value), self.field)
         self.prompts = [self._prompt(each) for each in ([value] if self.single else value)]
         self.images = self._images(inputs.image_data or None)

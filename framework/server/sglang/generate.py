@@ -44,22 +44,22 @@ class Generate(Exchange):
         else:
             listed = batch.each("sampling_params", asked.sampling_params)
             params = [read_sampling(values, asked) for values in listed]
+        requests = self._logprob_requests()
         self.jobs = [
             Job(
                 prompt=prompt,
                 params=each,
                 name=name,
+                images=images,
                 default_max_tokens=DEFAULT_MAX_TOKENS,
                 logprobs=logprobs,
                 return_experts=asked.return_routed_experts,
             )
-            for prompt, each, name, logprobs in zip(
-                batch.prompts, params, batch.names, self._logprob_requests(), strict=True
+            for prompt, each, name, images, logprobs in zip(
+                batch.prompts, params, batch.names, batch.images, requests, strict=True
             )
         ]
         batch.choose_adapters(self.jobs)
-        for job, images in zip(self.jobs, batch.images, strict=True):
-            job.images = images
         self._texts: dict[int, str] = {}  # by choice: all of its text so far
         self._scores: dict[int, dict[str, Any]] = {}  # and its logprobs, rendered once each
 

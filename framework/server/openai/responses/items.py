@@ -61,7 +61,7 @@ class _Reference(Struct):
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names its response, so that the store needs no table of items."""
+    """The id holds its response's id, so that the store needs no table of items."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
@@ -76,7 +76,7 @@ def resolve_references(items: list[Any], store: Store) -> list[Any]:
             if owner not in outputs:
                 response = msgspec.json.decode(store.get(owner, f"{place}.id").response)
                 outputs[owner] = {each["id"]: each for each in response["output"]}
-            # Taken out, or a short request could name one long item without end.
+            # Removed, or a short request could repeat one long item any number of times.
             if (item := outputs[owner].pop(name, None)) is None:
                 problem = f"{shown(name)} is not a stored output item, or is named twice"
                 raise RequestError(f"{place}.id", problem, 404)

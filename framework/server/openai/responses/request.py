@@ -18,7 +18,7 @@ from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import read_tool, set_tools
 from framework.server.wire import read_body
 
-LOGPROBS = "message.output_text.logprobs"  # all else in `include` is about things we never write
+LOGPROBS = "message.output_text.logprobs"  # the other values of `include` name what we never write
 
 # `max_tool_calls` counts only the calls of hosted tools.
 _HARMLESS = (HARMLESS - {"store", "metadata"}) | {

@@ -12,7 +12,7 @@ _ENTRY_BYTES = 400  # what Python spends on an entry besides its JSON
 
 
 class Stored(NamedTuple):
-    """Each holds its whole history, so it outlives the responses that it continues."""
+    """An entry holds its whole history, so it needs none of the responses that it continues."""
 
     response: bytes  # JSON
     items: bytes  # JSON: every input and output item so far
@@ -34,7 +34,7 @@ class Store:
         self._lock = threading.RLock()
 
     def put(self, name: str, response: bytes, items: bytes) -> bool:
-        """Whether it is kept."""
+        """Returns whether the response was stored."""
         entry = Stored(response, items, time.monotonic() + self._seconds)
         if entry.size > self._most_bytes or not self._seconds:
             return False
