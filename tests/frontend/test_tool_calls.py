@@ -7,13 +7,14 @@ import re
 import pytest
 
 from framework.config.compose import built_in_catalog
-from framework.engine.grammar import Matcher, Vocabulary, _compile
+from framework.engine.grammar import Vocabulary
 from framework.frontend.chat.dialect import Dialect
-from framework.frontend.chat.reply import ReplyFormat, ReplyParser
+from framework.frontend.chat.reply import ReplyFormat
 from framework.frontend.chat.template import ChatTemplate
 from framework.frontend.chat.tool_forms import write_calls
 from framework.server.openai.chat import ChatCompletions
-from tests.frontend.scripted import EOS_ID, VOCABULARY, ScriptedEngine
+from tests.frontend.replies import accepts, read_at_every_split
+from tests.frontend.scripted import VOCABULARY, ScriptedEngine
 
 TOOL_FORMS = built_in_catalog().tool_form
 NOTE = r'{"t": "a}\"b", "k": 10}'
@@ -44,28 +45,9 @@ TOOLS = [
 THINKER = "{{ messages[0].content }}{{ '<think>' if think }}{# </think> #}"
 
 
-def parse(pieces, form, thinking, parallel):
-    parser = ReplyParser(
-        ReplyFormat(thinking, TOOL_FORMS.get(form), {"now": {}, "note": NOTE_SCHEMA}, parallel)
-    )
-    reasoning, content, calls = "", "", []
-    for index, piece in enumerate(pieces):
-        thought, text, deltas = parser.feed(piece, final=index == len(pieces) - 1)
-        reasoning, content = reasoning + thought, content + text
-        for delta in deltas:
-            if delta.name:
-                assert delta.index == len(calls) and re.fullmatch("[A-Za-z0-9]{9}", delta.id)
-                calls.append((delta.name, ""))
-            calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.arguments)
-    return reasoning, content, calls
-
-
 def parsed(text, form=None, thinking="no", parallel=True):
-    """The result, which must be the same for every split."""
-    whole = parse([text], form, thinking, parallel)
-    for pieces in [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
-        assert parse(pieces, form, thinking, parallel) == whole, pieces
-    return whole
+    schemas = {"now": {}, "note": NOTE_SCHEMA}
+    return read_at_every_split(ReplyFormat(thinking, TOOL_FORMS.get(form), schemas, parallel), text)
 
 
 @pytest.mark.parametrize("form", REPLIES)
@@ -184,12 +166,7 @@ def test_the_grammar_allows_exactly_well_formed_replies(tmp_path, form, markers)
 
         async def allows(text, **fields):
             await exchange_for(engine, **fields).submit()
-            matcher = Matcher(_compile(engine.last.grammar, vocabulary), vocabulary, (EOS_ID,))
-            for token in engine.tokenizer.encode(text, False):
-                if matcher.complete or not matcher.mask[token >> 3] >> (token & 7) & 1:
-                    return False
-                matcher.advance(token)
-            return matcher.complete or bool(matcher.mask[0] >> EOS_ID & 1)
+            return accepts(engine, vocabulary, text)
 
         reply, wrong = REPLIES[form], REPLIES[form].replace("10", '"ten"')
         assert await allows(reply, tool_choice="required")

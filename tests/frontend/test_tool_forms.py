@@ -10,7 +10,7 @@ import pytest
 from msgspec import convert
 
 from framework.config.compose import built_in_catalog, compose
-from framework.engine.grammar import Matcher, Vocabulary, _compile
+from framework.engine.grammar import Vocabulary
 from framework.errors import ConfigError
 from framework.frontend.chat.dialect import Dialect, check_parser_names
 from framework.frontend.chat.messages import Chat
@@ -19,7 +19,7 @@ from framework.frontend.chat.template import ChatTemplate
 from framework.frontend.chat.tool_forms import write_calls
 from framework.frontend.errors import RequestError
 from framework.frontend.request import Job, Params
-from tests.frontend.replies import read, read_at_every_split
+from tests.frontend.replies import accepts, matcher_for, read, read_at_every_split
 from tests.frontend.scripted import EOS_ID, VOCABULARY, ScriptedEngine
 
 CATALOG = built_in_catalog()
@@ -132,25 +132,16 @@ class Model:
             [Job(prompt=chat, params=Params(**answer or {}))], ""
         )
 
-    def matcher(self):
-        compiled = _compile(self.engine.last.grammar, self.vocabulary)
-        return Matcher(compiled, self.vocabulary, (EOS_ID,))
-
     async def allows(self, text, **fields):
         await self.submit(**fields)
         return self.accepts(text)
 
     def accepts(self, text):
-        matcher = self.matcher()
-        for token in self.engine.tokenizer.encode(text, False):
-            if matcher.complete or not matcher.mask[token >> 3] >> (token & 7) & 1:
-                return False
-            matcher.advance(token)
-        return matcher.complete or bool(matcher.mask[0] >> EOS_ID & 1)
+        return accepts(self.engine, self.vocabulary, text)
 
     def sample(self, rng, closers):
         """A random reply within the last request's grammar, or None if it runs on."""
-        matcher, tokens, wanted = self.matcher(), [], []
+        matcher, tokens, wanted = matcher_for(self.engine, self.vocabulary), [], []
         while not matcher.complete and len(tokens) < 1500:
             assert matcher.error is None, self.engine.tokenizer.decode(tokens, False)
             bits = int.from_bytes(matcher.mask, "little")

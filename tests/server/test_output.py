@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.server.agents import both_ways
 from tests.server.routes import CHAT, COMPLETIONS, GENERATE, ask, body_for, every_route
 
-both_ways = pytest.mark.parametrize("stream", [False, True])
 SPLIT = "añ 龘𓀀 z"
 COLOURS = "red, green, blue"
 
