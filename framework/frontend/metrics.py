@@ -27,9 +27,7 @@ class Metrics:
         self._histograms: list[Histogram] = []
         seconds, tokens = partial(self._histogram, "seconds"), partial(self._histogram, "tokens")
         self.first_token = seconds("time_to_first_token", "From arrival to first token")
-        self.per_token = seconds(
-            "time_per_output_token", "A sequence's mean, after its first token"
-        )
+        self.per_token = seconds("time_per_output_token", "A sequence's mean time between tokens")
         self.duration = seconds("request_duration", "From arrival to a sequence's end")
         self.queue = seconds("request_queue_time", "From admission to a sequence's first step")
         self.prefill = seconds("request_prefill_time", "From the first step to the first token")
