@@ -10,9 +10,9 @@ from framework.errors import ConfigError, PartitaError
 from framework.factory.embedded import EmbeddedService
 from framework.frontend import arguments
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError
-from framework.frontend.options import ReplyView
+from framework.frontend.json_input import convert
+from framework.frontend.reply_view import ReplyView
 from framework.frontend.results import Generation, Logprob, ToolCall, generation
 from framework.frontend.scoring.embedder import Embedder, EmbedOptions
 from framework.frontend.scoring.ranking import Ranked, check_top_n, ranked
@@ -88,9 +88,7 @@ class LLM:
         deltas = self._service.run(keywords.jobs(chats, extras.top_logprobs), request_id, progress)
         for index, delta in enumerate(deltas):
             view = ReplyView(extras, chats[index // keywords.n])
-            delta.reasoning, delta.text = view(
-                delta.reasoning, delta.text, delta.finish != "length"
-            )
+            delta.reasoning, delta.text = view(delta)
         return _results(deltas, keywords)
 
     def embed(
@@ -162,11 +160,11 @@ class LLM:
         self._service.update_weights(weights, named)
 
     def sleep(self, *memory: Memory) -> None:
-        """Give the device memory of "kv_cache", "weights", or by default both, back."""
+        """Free the device memory of "kv_cache" or "weights", or by default of both."""
         self._service.wait(self._service.training.sleep(_memory(memory)))
 
     def wake(self, *memory: Memory) -> None:
-        """Take it again. Requests run once both are back."""
+        """Take back the memory that `sleep` freed. Requests run once all of it is back."""
         self._service.wait(self._service.training.wake(_memory(memory)))
 
     def close(self) -> None:

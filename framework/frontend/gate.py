@@ -12,20 +12,27 @@ from framework.frontend.bans import ban_field, with_bans
 from framework.frontend.chat.constraint import chat_grammar
 from framework.frontend.chat.messages import Chat
 from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.checks import (
+    CONTEXT_OVERFLOW,
+    LONGEST_SALT,
+    check_length,
+    check_range,
+    check_token_ids,
+    check_truncation,
+)
 from framework.frontend.errors import RequestError
 from framework.frontend.grammars import GRAMMAR_FIELDS, Grammars
-from framework.frontend.images.sources import Picture
+from framework.frontend.images.sources import ProcessedImage
 from framework.frontend.model import ServedModel
-from framework.frontend.prompts import EncodedPrompt, effort, encode_prompt, image_sources
+from framework.frontend.prompts import EncodedPrompt, encode_prompt, encoding_work, image_sources
 from framework.frontend.request import Job, Params, as_list
-from framework.frontend.sampling import check_range, check_token_ids, resolve_sampling
+from framework.frontend.sampling import resolve_sampling
 from framework.frontend.sizes import check_biases, check_expansion
 from framework.frontend.stops import Pattern
 from framework.protocol import Grammar, LogprobsRequest, Sampling, Submit
 
-_INLINE_EFFORT = 1024  # under a millisecond, which is less than a thread would add
-_HUGE_EFFORT = 2**21  # these take turns, or together they would take all threads and memory
-LONGEST_SALT = 1024
+_INLINE_WORK = 1024  # under a millisecond, which is less than a thread would add
+_HUGE_WORK = 2**21  # larger ones share one thread, or they would take all threads and memory
 _JOBS_AT_ONCE = 32  # then the event loop gets a turn
 
 
@@ -34,7 +41,7 @@ class Admitted:
     """A job that is safe to run."""
 
     job: Job
-    submit: Submit  # but for each sequence's id and seed
+    submit: Submit  # each sequence then gets its own id and seed
     reply: ReplyFormat | None
     stop_patterns: dict[str, Pattern]
     special_in_stops: dict[int, str]
@@ -60,11 +67,11 @@ class Gate:
         self._sampling_defaults = model.defaults.sampling()
         self._huge_prompts = ThreadPoolExecutor(1, thread_name_prefix="huge-prompt")
         self._grammars = Grammars(limits)
-        self._images = None
+        self._image_loader = None
         if model.vision:
             from framework.frontend.images.loading import ImageLoader  # it imports Pillow
 
-            self._images = ImageLoader(model.vision, limits)
+            self._image_loader = ImageLoader(model.vision, limits)
 
     async def admit(self, jobs: Sequence[Job]) -> list[Admitted]:
         """All of the jobs, or a refusal. The cheap checks come first."""
@@ -90,39 +97,39 @@ class Gate:
         check_expansion([(each.job.params.n, each.submit) for each in admitted], self._limits)
         return admitted
 
-    def check_count(self, prompts: int) -> None:
+    def check_count(self, prompts: int, field: str = "prompt") -> None:
         if not prompts:
-            raise RequestError("prompt", "must not be empty")
+            raise RequestError(field, "must not be empty")
         if prompts > (most := self._limits.prompts):
             problem = f"has {prompts} prompts, over {most} (server.limits.prompts)"
-            raise RequestError("prompt", problem)
+            raise RequestError(field, problem)
 
     async def encode(self, jobs: Sequence[Job], max_len: int) -> list[EncodedPrompt]:
-        pictures = await self._pictures(jobs)
+        images = await self._load_images(jobs)
 
         def encode_all() -> list[EncodedPrompt]:
-            pairs = zip(jobs, pictures, strict=True)
+            pairs = zip(jobs, images, strict=True)
             return [encode_prompt(job, self._model, max_len, own) for job, own in pairs]
 
-        work = sum(effort(job.prompt) + 16 for job in jobs)
-        if work <= _INLINE_EFFORT and not any(pictures):
+        work = sum(encoding_work(job.prompt) + 16 for job in jobs)
+        if work <= _INLINE_WORK and not any(images):
             return encode_all()
-        threads = self._huge_prompts if work > _HUGE_EFFORT else None
+        threads = self._huge_prompts if work > _HUGE_WORK else None
         return await asyncio.get_running_loop().run_in_executor(threads, encode_all)
 
     def close(self) -> None:
         self._grammars.close()
-        if self._images:
-            self._images.close()
+        if self._image_loader:
+            self._image_loader.close()
 
-    async def _pictures(self, jobs: Sequence[Job]) -> Sequence[Sequence[Picture]]:
+    async def _load_images(self, jobs: Sequence[Job]) -> Sequence[Sequence[ProcessedImage]]:
         sources = list(map(image_sources, jobs))
         if not any(sources):
             return [()] * len(jobs)
-        if self._images is None:
+        if self._image_loader is None:
             first = next(filter(None, sources))[0]
             raise first.refusal("is an image, and this model is served without a vision tower")
-        return await self._images.load(sources, [job.params.n for job in jobs])
+        return await self._image_loader.load(sources, [job.params.n for job in jobs])
 
     async def _admit(self, job: Job, prompt: EncodedPrompt, checked: _Checked) -> Admitted:
         params, grammar = job.params, checked.grammar
@@ -169,8 +176,7 @@ class Gate:
         check_range("priority", params.priority, -(2**31), 2**31 - 1)
         if params.data_parallel_rank is not None:
             check_range("data_parallel_rank", params.data_parallel_rank, 0, self._replicas - 1)
-        if len(params.cache_salt) > LONGEST_SALT:
-            raise RequestError("cache_salt", f"is longer than {LONGEST_SALT} characters")
+        check_length("cache_salt", params.cache_salt, LONGEST_SALT)
         sampling = resolve_sampling(params, self._sampling_defaults, model.vocabulary)
         stop_ids = () if params.ignore_eos else self._eos_ids
         if params.stop_token_ids:
@@ -180,8 +186,7 @@ class Gate:
                 raise RequestError("stop_token_ids", "leave no token for min_tokens")
         if ban_field(params):
             sampling = await asyncio.to_thread(with_bans, sampling, params, model, stop_ids)
-        if (kept := params.truncate_prompt_tokens) is not None and kept != -1:
-            check_range("truncate_prompt_tokens", kept, 1, self._max_len, "or -1")
+        check_truncation(params.truncate_prompt_tokens, self._max_len)
         for field in ("stop", "stop_regex"):
             if stops := getattr(params, field):
                 self._check_stops(field, as_list(stops))
@@ -190,9 +195,9 @@ class Gate:
         grammar = await self._grammars.requested(params)
         if grammar:
             model.tokenizer_for(GRAMMAR_FIELDS[grammar.kind])
-        special = (
-            model.tokenizer_for("stop").special_in(as_list(params.stop)) if params.stop else {}
-        )
+        special = {}
+        if params.stop:
+            special = model.tokenizer_for("stop").special_in(as_list(params.stop))
         return _Checked(sampling, stop_ids, patterns, special, grammar)
 
     def _check_stops(self, field: str, stops: list[str]) -> None:
@@ -221,7 +226,7 @@ class Gate:
         if count is None:
             usual = job.default_max_tokens or self._model.defaults.max_new_tokens or room
             count = max(min(max(usual, job.params.min_tokens), room), 1)
-        context = f"this model's maximum context length is {self._max_len}"
+        context = f"this model's {CONTEXT_OVERFLOW} is {self._max_len}"
         context += f"; the prompt has {prompt_tokens}"
         check_range("max_tokens", count, 0, room, context)
         check_range("min_tokens", job.params.min_tokens, 0, count)

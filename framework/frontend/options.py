@@ -17,6 +17,7 @@ HARMLESS = frozenset(
     | {"prompt_cache_key", "prompt_cache_retention", "guided_decoding_backend"}
 )
 Schema = dict[str, Any] | str
+_GUIDED = ("json", "regex", "choice", "grammar")
 
 
 class JsonSchema(Struct):
@@ -81,9 +82,6 @@ class Options(Params, kw_only=True):
         return wanted.json_schema.schema
 
 
-_GUIDED = ("json", "regex", "choice", "grammar")
-
-
 class ChatExtras(Struct, kw_only=True):
     """What a chat takes beside its conversation and `Options`."""
 
@@ -96,40 +94,24 @@ class ChatExtras(Struct, kw_only=True):
     modalities: list[str] = []
 
     def apply(self, params: Params, chats: list[Chat], model: ServedModel) -> dict[str, str]:
-        """Returns the caller's names for the fields that it set."""
+        """Set fields of `params` and `chats`. Returns the caller's names for those of `params`."""
         if set(self.modalities) - {"text"}:
             raise RequestError("modalities", "only text is supported")
-        if self.reasoning_effort is not None:
-            variables = model.chat_dialect().effort_variables(self.reasoning_effort)
-            for chat in chats:
-                chat.chat_template_kwargs = variables | chat.chat_template_kwargs
+        for chat in chats:
+            set_effort(chat, model, self.reasoning_effort)
         if self.max_completion_tokens is None:
             return {}
         params.max_tokens = self.max_completion_tokens
         return {"max_tokens": "max_completion_tokens"}
 
 
-class ReplyView:
-    """One choice's thought and content, as `ChatExtras` wants them shown."""
-
-    def __init__(self, extras: ChatExtras, chat: Chat) -> None:
-        self._extras, self._open, self._echo = extras, False, ""
-        if extras.echo and chat.messages[-1].role == "assistant":
-            self._echo = chat.messages[-1].text("messages") or ""
-
-    def __call__(self, reasoning: str, text: str, ends_thought: bool) -> tuple[str, str]:
-        if not self._extras.include_reasoning:
-            reasoning = ""
-        elif not self._extras.separate_reasoning:
-            opening = "<think>\n" if reasoning and not self._open else ""
-            self._open |= bool(reasoning)
-            if self._open and (text or ends_thought):
-                text, self._open = f"\n</think>\n\n{text}", False
-            reasoning, text = "", opening + reasoning + text
-        echo, self._echo = self._echo, ""
-        return reasoning, echo + text
+def set_effort(chat: Chat, model: ServedModel, effort: str | None) -> None:
+    """Pass a reasoning effort to the template. The chat's own variables win."""
+    if effort is not None:
+        variables = model.chat_dialect().effort_variables(effort)
+        chat.chat_template_kwargs = variables | chat.chat_template_kwargs
 
 
 def take_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
-    """Remove those of `kind` from `fields`, and return them."""
+    """Remove the fields that `kind` has from `fields`, and return them."""
     return {key: fields.pop(key) for key in kind.__struct_encode_fields__ if key in fields}

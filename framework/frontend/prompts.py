@@ -5,15 +5,15 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.frontend.chat import images
+from framework.frontend.chat import images as chat_images
 from framework.frontend.chat.messages import Chat, Function
 from framework.frontend.chat.reply import ReplyFormat
+from framework.frontend.checks import check_token_ids, context_overflow
 from framework.frontend.errors import RequestError
 from framework.frontend.images.placing import place
-from framework.frontend.images.sources import ImageSource, Picture
+from framework.frontend.images.sources import ImageSource, ProcessedImage
 from framework.frontend.model import ServedModel
 from framework.frontend.request import Embedded, Job, Prompt
-from framework.frontend.sampling import check_token_ids
 from framework.frontend.tokenizer import Tokenizer
 from framework.protocol import ImageSpan
 
@@ -31,7 +31,7 @@ class EncodedPrompt:
     images: tuple[ImageSpan, ...] = ()
 
 
-def effort(prompt: Prompt) -> int:
+def encoding_work(prompt: Prompt) -> int:
     """The work of encoding a prompt, counted in characters of text."""
     if isinstance(prompt, Chat):
         return prompt.rough_size()
@@ -41,57 +41,34 @@ def effort(prompt: Prompt) -> int:
 
 
 def image_sources(job: Job) -> Sequence[ImageSource]:
-    return images.sources_in(job.prompt) if isinstance(job.prompt, Chat) else job.images
+    return chat_images.sources_in(job.prompt) if isinstance(job.prompt, Chat) else job.images
 
 
 def encode_prompt(
-    job: Job, model: ServedModel, max_len: int, pictures: Sequence[Picture] = ()
+    job: Job, model: ServedModel, max_len: int, images: Sequence[ProcessedImage] = ()
 ) -> EncodedPrompt:
-    """There is one of `pictures` for each of the job's `image_sources`."""
+    """`images` has an entry for each of the job's `image_sources`."""
     prompt, field, kept = job.prompt, "prompt", job.params.truncate_prompt_tokens
     if kept == -1:
         kept = max(1, max_len - (1 if job.params.max_tokens is None else job.params.max_tokens))
     limit, real = None if kept else max_len, None
     if isinstance(prompt, Chat):
-        dialect, field = model.chat_dialect(), "messages"
-        _check_past_calls(prompt)
-        functions = dialect.callable_functions(prompt)
-        escaper = model.escaper
-        prompt = images.with_marks(prompt) if pictures else prompt
-        safe = escaper.escaped(prompt) if escaper else prompt
-        if pictures and model.vision:
-            tower = model.vision.tower
-            placeholder = model.token_text(tower.token_id)
-            text, order, real = images.render(
-                safe, len(pictures), dialect, placeholder, tower.frame
-            )
-            pictures = [pictures[index] for index in order]
-        else:
-            text = dialect.render(safe)
-        # The template writes BOS if the model wants one.
-        ids = _encode_text(
-            text, False, field, escaper.tokenizer if escaper else model.tokenizer_for(field), limit
-        )
-        reply = dialect.reply_format(prompt, text, functions)
-        encoded = EncodedPrompt(ids, None, reply, tuple(functions))
+        field = "messages"
+        encoded, images, real = _encode_chat(prompt, model, limit, images)
     elif isinstance(prompt, Embedded):
-        field, rows = "input_embeds", prompt.rows[-(kept or 0) :]
-        if pictures or model.abilities.is_encoder:
-            raise RequestError(
-                field, f"cannot be used with {'images' if pictures else 'an encoder'}"
-            )
+        field, rows = "input_embeds", prompt.rows[-kept:] if kept else prompt.rows
+        if images or model.abilities.is_encoder:
+            raise RequestError(field, f"cannot be used with {'images' if images else 'an encoder'}")
         if model.reads_token_ids:
             raise RequestError(field, "cannot be used, since this model's layers read token ids")
         encoded = EncodedPrompt([0] * len(rows), _pack(rows, model.hidden))
     elif isinstance(prompt, str):
-        tokenizer = model.tokenizer_for(field)
-        encoded = EncodedPrompt(
-            _encode_text(prompt, job.add_special_tokens, field, tokenizer, limit)
-        )
+        ids = _encode_text(prompt, job.add_special_tokens, field, model.tokenizer_for(field), limit)
+        encoded = EncodedPrompt(ids)
     else:
         encoded = EncodedPrompt(prompt)
-    if pictures:
-        encoded.ids, encoded.images = place(encoded.ids, pictures, model, field, real)
+    if images:
+        encoded.ids, encoded.images = place(encoded.ids, images, model, field, real)
         if kept and len(encoded.ids) > kept:
             problem = f"cannot cut a prompt with images, which has {len(encoded.ids)} tokens"
             raise RequestError("truncate_prompt_tokens", problem)
@@ -100,9 +77,31 @@ def encode_prompt(
     if not encoded.ids:
         raise RequestError(field, "must not be empty")
     if len(encoded.ids) > max_len:
-        raise _too_long(field, f"{len(encoded.ids)} tokens", max_len)
+        raise context_overflow(field, f"{len(encoded.ids)} tokens", max_len)
     check_token_ids(field, encoded.ids, model.vocabulary)
     return encoded
+
+
+def _encode_chat(
+    chat: Chat, model: ServedModel, max_len: int | None, images: Sequence[ProcessedImage]
+) -> tuple[EncodedPrompt, Sequence[ProcessedImage], list[bool] | None]:
+    """The prompt, the images in the template's order, and which placeholders stand for one."""
+    dialect, escaper = model.chat_dialect(), model.escaper
+    _check_past_calls(chat)
+    functions = dialect.callable_functions(chat)
+    chat = chat_images.with_marks(chat) if images else chat
+    safe = escaper.escaped(chat) if escaper else chat
+    if images and model.vision:
+        tower = model.vision.tower
+        placeholder = model.token_text(tower.token_id)
+        text, order, real = chat_images.render(safe, len(images), dialect, placeholder, tower.frame)
+        images = [images[index] for index in order]
+    else:
+        text, real = dialect.render(safe), None
+    tokenizer = escaper.tokenizer if escaper else model.tokenizer_for("messages")
+    ids = _encode_text(text, False, "messages", tokenizer, max_len)  # the template writes any BOS
+    reply = dialect.reply_format(chat, text, functions)
+    return EncodedPrompt(ids, reply=reply, functions=tuple(functions)), images, real
 
 
 def _check_past_calls(chat: Chat) -> None:
@@ -117,17 +116,11 @@ def _encode_text(
     text: str, add_special_tokens: bool, field: str, tokenizer: Tokenizer, max_len: int | None
 ) -> list[int]:
     if max_len and tokenizer.surely_exceeds(text[:_LONGEST_TEXT], max_len):
-        raise _too_long(field, f"{len(text)} characters", max_len)
+        raise context_overflow(field, f"{len(text)} characters", max_len)
     if len(text) > _LONGEST_TEXT:
         problem = f"has {len(text)} characters, and at most {_LONGEST_TEXT} are tokenised"
         raise RequestError(field, problem)
     return tokenizer.encode(text, add_special_tokens) if text else []
-
-
-def _too_long(field: str, size: str, max_len: int) -> RequestError:
-    # LiteLLM and other agent frameworks look for these words to know when to shorten a history.
-    problem = f"has {size}, and this model's maximum context length is {max_len} tokens"
-    return RequestError(field, problem)
 
 
 def _pack(rows: list[list[float]], hidden: int) -> bytes:

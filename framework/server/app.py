@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -29,12 +29,11 @@ from framework.server.scoring.rerank import Rerank
 from framework.server.scoring.score import Score
 from framework.server.sglang.encode import Encode
 from framework.server.sglang.generate import Generate
-from framework.server.state import State
+from framework.server.state import Handler, State
 from framework.server.wire import Exchange, encode
 
 logger = logging.getLogger(__name__)
 
-Handler = Callable[[State, Connection], Awaitable[None]]
 Reader = Callable[[Frontend, Any, str], Exchange]
 Access = Literal["open", "user", "admin"]
 GET, POST = ("GET", "HEAD"), ("POST",)
@@ -47,7 +46,7 @@ def _runs(wire_format: type[Exchange]) -> Handler:
 
 
 def _pools(wire_format: type[Exchange]) -> Handler:
-    """Such a format tokenises its texts as it reads them."""
+    """Formats that embed or score tokenise as they read the body, so they need a thread."""
     return _delivers(lambda state: wire_format, always_in_thread=True)
 
 
@@ -69,7 +68,7 @@ def _delivers(reader: Callable[[State], Reader], always_in_thread: bool) -> Hand
     return handle
 
 
-# An agent's history is translated item by item, so in a thread, while streams go on.
+# An agent's history is translated item by item. A thread does that, so that streams go on.
 _responses = _delivers(
     lambda state: partial(Responses, store=state.responses), always_in_thread=True
 )

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from framework.config.server import JSON_ITEMS, READ_SECONDS, Limits
 from framework.frontend.call import Call
-from framework.frontend.decoding import decode_json
 from framework.frontend.errors import CallError, RequestError
+from framework.frontend.json_input import decode_json
 from framework.server.wire import Exchange, encode, error_body
 
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")  # safe in a header and in the log
@@ -55,7 +55,7 @@ class Connection:
         return self._body_bytes > _INLINE_BYTES
 
     async def json(self, own_limit: int | None = None) -> Any:
-        """The body, in which an empty one counts as `{}`."""
+        """The parsed body. An empty one counts as `{}`."""
         limits = self._limits
         seconds = limits.read_seconds or READ_SECONDS
         try:
@@ -77,8 +77,8 @@ class Connection:
     async def _read(self, limit: int, seconds: float) -> list[bytes] | None:
         """None if the body is over the limit."""
         chunks, declared = [], int(self.headers.get(b"content-length", 0))
-        owed = _LEAST_PROGRESS
-        async with asyncio.timeout(seconds) as patience:
+        renews_at = _LEAST_PROGRESS
+        async with asyncio.timeout(seconds) as timeout:
             while max(self._body_bytes, declared) <= limit:
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
@@ -87,9 +87,9 @@ class Connection:
                 self._body_bytes += len(message["body"])
                 if not message.get("more_body") and self._body_bytes <= limit:
                     return chunks
-                if self._body_bytes >= owed:
-                    owed = self._body_bytes + _LEAST_PROGRESS
-                    patience.reschedule(asyncio.get_running_loop().time() + seconds)
+                if self._body_bytes >= renews_at:
+                    renews_at = self._body_bytes + _LEAST_PROGRESS
+                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
         return None
 
     async def closed(self) -> None:

@@ -8,14 +8,10 @@ from urllib.parse import parse_qs
 
 from msgspec import Struct
 
-from framework.control import (
-    FlushCache,
-    StartProfile,
-    StopProfile,
-)
-from framework.frontend.decoding import convert
+from framework.control import FlushCache, StartProfile, StopProfile
+from framework.frontend.checks import check_range
 from framework.frontend.errors import CallError, RequestError
-from framework.frontend.sampling import check_range
+from framework.frontend.json_input import convert
 from framework.server.connection import Connection
 from framework.server.state import State
 from framework.server.wire import LONGEST_NAME

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from framework.frontend.checks import check_range
 from framework.frontend.choice import Delta
-from framework.frontend.decoding import convert
 from framework.frontend.errors import CallError, RequestError, Unavailable, shown
 from framework.frontend.frontend import Frontend
+from framework.frontend.json_input import convert
 from framework.frontend.request import Job, Params, Prompt
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.frames import Frame, text_frame
-from framework.frontend.scoring.texts import Cutter, places_in
+from framework.frontend.scoring.truncation import Truncator, places_in
 from framework.spec.pooler import Mode
 
 Pooling = Literal["last", "mean", "cls"]
@@ -57,12 +57,11 @@ class Embedder:
         usual = own.normalize if own else True
         self._normalize = usual if options.normalize is None else options.normalize
         if options.dimensions is not None:
-            check_range(
-                "dimensions", options.dimensions, 1, own.width if own else self._model.hidden
-            )
+            width = own.width if own else self._model.hidden
+            check_range("dimensions", options.dimensions, 1, width)
 
     def jobs(self, prompts: Sequence[Prompt], field: str, **fields: Any) -> list[Job]:
-        """It may tokenise, and so take a while."""
+        """One job for each prompt. This may tokenise, so it belongs in a thread."""
         options, prefix = self._options, self._prefix()
         if not self._model.abilities.pooler:
             kept = options.truncate_prompt_tokens
@@ -70,7 +69,7 @@ class Embedder:
             params = pooling_params(truncate_prompt_tokens=kept, **fields)
             return [Job(prompt=each, params=params, pooling=self._modes) for each in prompts]
         params, head = pooling_params(**fields), self._own is not None
-        cutter = Cutter(
+        truncator = Truncator(
             self._model, self._max_len, options.truncate, options.truncate_prompt_tokens, field
         )
         places = places_in(field, len(prompts))
@@ -78,21 +77,21 @@ class Embedder:
         tokenizer, skipped = self._model.tokenizer, 0
         frame = text_frame(tokenizer) if tokenizer else Frame([], [], [])
         encoded = iter(
-            cutter.encode([*texts.values()], [places[at] for at in texts]) if texts else ()
+            truncator.encode([*texts.values()], [places[at] for at in texts]) if texts else ()
         )
         if texts and prefix and self._own and self._own.skips_prompt:
-            skipped = len(frame.before) + len(cutter.encode([prefix], [field])[0])
+            skipped = len(frame.before) + len(truncator.encode([prefix], [field])[0])
         jobs = []
         for prompt, place in zip(prompts, places, strict=True):
             first = 0
             if isinstance(prompt, str):
-                prompt = cutter.one(next(encoded), frame, place)
+                prompt = truncator.one(next(encoded), frame, place)
                 first = max(0, min(skipped, len(prompt) - 1))
             elif options.prompt_name or options.input_type:
                 raise RequestError(place, "must be a text, to take a prompt")
             elif isinstance(prompt, list):  # it has its special tokens, and a cut keeps the last
                 end = max(0, len(prompt) - len(frame.after))
-                prompt = cutter.one(prompt[:end], Frame([], [], prompt[end:]), place)
+                prompt = truncator.one(prompt[:end], Frame([], [], prompt[end:]), place)
             jobs.append(
                 Job(
                     prompt=prompt,
@@ -110,11 +109,9 @@ class Embedder:
         return [value / length for value in vector] if length else vector
 
     def _prefix(self) -> str:
-        abilities, name, kind = (
-            self._model.abilities,
-            self._options.prompt_name,
-            self._options.input_type,
-        )
+        """The checkpoint's prompt that goes before each text."""
+        abilities = self._model.abilities
+        name, kind = self._options.prompt_name, self._options.input_type
         if name is not None and kind is not None:
             raise RequestError("prompt_name", "cannot be used with input_type")
         if name is not None and name not in abilities.prompts:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from framework.config.server import EXPANDED_BYTES
+from framework.frontend.checks import check_range
 from framework.frontend.choice import Delta
 from framework.frontend.errors import CallError, RequestError, Unavailable
 from framework.frontend.frontend import Frontend
 from framework.frontend.request import Job, Params
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.abilities import USUAL_INSTRUCTION
 from framework.frontend.scoring.embedder import (
     Embedder,
@@ -22,7 +22,7 @@ from framework.frontend.scoring.embedder import (
     pooling_params,
 )
 from framework.frontend.scoring.frames import pair_frame, text_frame
-from framework.frontend.scoring.texts import Cutter, places_in
+from framework.frontend.scoring.truncation import Truncator, places_in
 from framework.protocol import LogprobsRequest
 from framework.spec.pooler import ScoreActivation
 
@@ -69,21 +69,17 @@ def activated(logits: list[float], activation: ScoreActivation) -> list[float]:
 def classifying_jobs(frontend: Frontend, texts: Texts, options: ScoreOptions) -> list[Job]:
     model, places = frontend.model, places_in(texts.field, len(texts.values))
     model.abilities.check("classify")
-    _check_count(frontend, texts)
-    cutter, params = (
-        _cutter(frontend, options, texts.field),
-        pooling_params(**options.placement(frontend)),
-    )
-    encoded, frame = (
-        cutter.encode(texts.values, places),
-        text_frame(model.tokenizer_for(texts.field)),
-    )
-    prompts = (cutter.one(ids, frame, place) for ids, place in zip(encoded, places, strict=True))
+    frontend.gate.check_count(len(texts.values), texts.field)
+    truncator = _truncator(frontend, options, texts.field)
+    params = pooling_params(**options.placement(frontend))
+    encoded = truncator.encode(texts.values, places)
+    frame = text_frame(model.tokenizer_for(texts.field))
+    prompts = (truncator.one(ids, frame, place) for ids, place in zip(encoded, places, strict=True))
     return [_classifying(frontend, prompt, params) for prompt in prompts]
 
 
 class Scorer:
-    """There is one query for all documents, or one for each. Building it tokenises them."""
+    """Scores documents against one query, or each against its own. `__init__` tokenises."""
 
     def __init__(
         self, frontend: Frontend, queries: Texts, documents: Texts, options: PairOptions
@@ -91,7 +87,7 @@ class Scorer:
         self._frontend, self._options = frontend, options
         self._abilities = abilities = frontend.model.abilities
         abilities.check("score")
-        _check_count(frontend, documents)
+        frontend.gate.check_count(len(documents.values), documents.field)
         if len(queries.values) not in (1, len(documents.values)):
             raise RequestError(
                 queries.field, f"needs one text, or one for each of {documents.field}"
@@ -136,15 +132,17 @@ class Scorer:
             seconds = [f" {document}" for document in seconds]
         frame = abilities.judge or pair_frame(frontend.model.tokenizer_for(queries.field))
         answers = int(not abilities.labels)  # a yes or no needs a position too
-        cutter = _cutter(frontend, options, documents.field, answers, options.max_tokens_per_doc)
+        truncator = _truncator(
+            frontend, options, documents.field, answers, options.max_tokens_per_doc
+        )
         places = places_in(documents.field, len(seconds))
-        encoded = cutter.encode([*firsts, *seconds], [queries.field] * len(firsts) + places)
+        encoded = truncator.encode([*firsts, *seconds], [queries.field] * len(firsts) + places)
         params, jobs = pooling_params(**options.placement(frontend)), []
         params.max_tokens, params.temperature = answers, 0.0
         most = room = frontend.limits.expanded_bytes or EXPANDED_BYTES
         for at, (second, place) in enumerate(zip(encoded[len(firsts) :], places, strict=True)):
             first, second = encoded[at % len(firsts)], second[: options.max_tokens_per_doc]
-            ids, boundary = cutter.pair(first, second, frame, place, bool(abilities.judge))
+            ids, boundary = truncator.pair(first, second, frame, place, bool(abilities.judge))
             if (room := room - 4 * len(ids)) < 0:  # each pair has a copy of the query
                 problem = f"make over {most} bytes of inputs (server.limits.expanded_bytes)"
                 raise RequestError(documents.field, problem)
@@ -158,7 +156,8 @@ class Scorer:
     def _embedding_jobs(self, texts: Texts, kind: InputType) -> list[Job]:
         options, kept = self._options, self._options.truncate_prompt_tokens
         if kind == "document" and options.max_tokens_per_doc:
-            kept = min(options.max_tokens_per_doc, self._frontend.ready.max_len)
+            most = self._frontend.ready.max_len if kept is None or kept == -1 else kept
+            kept = min(options.max_tokens_per_doc, most)
         embed = EmbedOptions(
             normalize=True if self._abilities.similarity == "cosine" else None,
             input_type=kind,
@@ -169,18 +168,11 @@ class Scorer:
         return self._embedder.jobs(texts.values, texts.field, **options.placement(self._frontend))
 
 
-def _check_count(frontend: Frontend, texts: Texts) -> None:
-    try:
-        frontend.gate.check_count(len(texts.values))
-    except RequestError as error:
-        raise error.renamed({"prompt": texts.field}) from None
-
-
-def _cutter(
+def _truncator(
     frontend: Frontend, options: ScoreOptions, field: str, spare: int = 0, each: int | None = None
-) -> Cutter:
+) -> Truncator:
     cuts, kept = options.truncate or each is not None, options.truncate_prompt_tokens
-    return Cutter(frontend.model, frontend.ready.max_len - spare, cuts, kept, field)
+    return Truncator(frontend.model, frontend.ready.max_len - spare, cuts, kept, field)
 
 
 def _classifying(frontend: Frontend, ids: list[int], params: Params, boundary: int = 0) -> Job:

@@ -6,13 +6,14 @@ from typing import Any
 from msgspec import Struct
 
 from framework.frontend.call import Call
-from framework.frontend.choice import Choice
-from framework.frontend.decoding import convert
+from framework.frontend.checks import check_range
+from framework.frontend.choice import Choice, Delta
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.options import HARMLESS, Options
+from framework.frontend.json_input import convert
+from framework.frontend.model import ServedModel
+from framework.frontend.options import Options
 from framework.frontend.request import Prompt
-from framework.frontend.sampling import check_range
 from framework.protocol import LogprobsRequest
 from framework.server.wire import Exchange, check_name, finite
 
@@ -38,8 +39,7 @@ class OpenAIGeneration(Exchange):
     _usage_read = -1
 
     def read_common(self, body: GenerationBody, id_prefix: str) -> None:
-        adapter = self.frontend.adapters.choose(body.model, body.lora_path)
-        self._name = adapter or self.model.called(body.model)
+        self._name = self.reply_name(body.model, body.lora_path)
         check_name("rid", body.rid)
         check_name("request_id", body.request_id)
         self.request_id = body.rid or body.request_id or self.request_id
@@ -58,9 +58,10 @@ class OpenAIGeneration(Exchange):
     def wanted_logprobs(
         self, body: GenerationBody, top: int | None, echo: bool = False
     ) -> LogprobsRequest | None:
-        """One request serves the reply's `top` and the prompt's."""
+        """The reply and the prompt share one logprobs request, which takes the larger `top`."""
         if top is None and self._prompt_top is None:
             return None
+        # A negative `top` goes on to the gate, which refuses it.
         most = top if top is not None and top < 0 else max(top or 0, self._prompt_top or 0)
         scores_prompt = echo or self._prompt_top is not None
         return LogprobsRequest(
@@ -107,7 +108,7 @@ class OpenAIGeneration(Exchange):
     def chunk(self, kind: str, call: Call, choice: dict[str, Any]) -> dict[str, Any]:
         chunk = self.envelope(kind, [choice])
         if self._options.include_usage and self._options.continuous_usage_stats:
-            if self._usage_read != call.reads:  # it visits every choice, so once for all chunks
+            if self._usage_read != call.reads:  # once a read, since `usage` visits every choice
                 self._usage, self._usage_read = usage(call), call.reads
             chunk["usage"] = self._usage
         return chunk
@@ -118,12 +119,6 @@ class OpenAIGeneration(Exchange):
         return self.envelope(kind, []) | {"usage": usage(call)}
 
 
-def read_body(body: Any, kind: type[Any]) -> Any:
-    if isinstance(body, dict):
-        body = {key: value for key, value in body.items() if key not in HARMLESS}
-    return convert(body, kind)
-
-
 def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
     """A text, a list of token ids, or a list of either."""
     if isinstance(value, str):
@@ -132,21 +127,37 @@ def read_prompts(value: Any, field: str, frontend: Frontend) -> list[Prompt]:
         raise RequestError(field, "must be a text, a list of token ids, or a list of either")
     if value and not isinstance(value[0], str | list):
         return [convert(value, list[int], field)]
-    try:
-        frontend.gate.check_count(len(value))
-    except RequestError as error:
-        raise error.renamed({"prompt": field}) from None
+    frontend.gate.check_count(len(value), field)
     return list(convert(value, list[str | list[int]], field))
 
 
 def usage(call: Call) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
+    prompt, completion = call.token_counts()
     firsts = {id(choice.admitted): choice for choice in reversed(call.choices)}.values()
-    prompt = sum(len(choice.prompt) for choice in firsts)
-    completion = sum(len(choice.tokens) for choice in call.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
     }
+
+
+def input_usage(call: Call) -> dict[str, int]:
+    """The usage of a call that embeds or scores, and so writes no reply."""
+    tokens, _ = call.token_counts()
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def logprob_entries(model: ServedModel, delta: Delta, top: int | None = None) -> list[Any]:
+    """Each new token with its `top` alternatives, in the shape of chat and Responses."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        text, data = model.token_text(token), model.token_bytes(token)
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+
+    return [
+        entry(token, score.logprob)
+        | {"top_logprobs": list(map(entry, score.top_ids[:top], score.top_logprobs))}
+        for token, score in zip(delta.tokens, delta.logprobs, strict=True)
+    ]

@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from framework.frontend.decoding import convert
+from framework.frontend.checks import LONGEST_SALT, check_length
 from framework.frontend.errors import RequestError
 from framework.frontend.frontend import Frontend
-from framework.frontend.gate import LONGEST_SALT
 from framework.frontend.images.sources import ImageSource
+from framework.frontend.json_input import convert
 from framework.frontend.request import Embedded, Job, Params, Prompt, as_list
 from framework.server.wire import check_name
 
@@ -26,6 +26,7 @@ _UNSUPPORTED = (
     *("return_hidden_states", "custom_logit_processor", "session_params"),
     *("video_data", "audio_data"),
 )
+_PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}  # lists around a single prompt
 _TOP_LEVEL = {"cache_salt", "priority", "data_parallel_rank"}
 _ADAPTER_FIELDS = {"model", "lora_path"}
 _MISPLACED = (set(Params.__struct_fields__) | set(_OUR_NAMES)) - _TOP_LEVEL - _ADAPTER_FIELDS
@@ -58,19 +59,14 @@ class RequestBatch:
                 raise RequestError(field, "belongs in sampling_params")
         for name in as_list(inputs.rid or []):
             check_name("rid", name)
-        if len(inputs.salt) > LONGEST_SALT:  # before it is copied for each prompt
-            raise RequestError("cache_salt", f"is longer than {LONGEST_SALT} characters")
-        fields = ("text", "input_ids", "input_embeds")
-        given = [field for field in fields if getattr(inputs, field) is not None]
+        check_length("cache_salt", inputs.salt, LONGEST_SALT)  # before each prompt gets a copy
+        given = [field for field in _PROMPT_DEPTHS if getattr(inputs, field) is not None]
         if len(given) != 1:
             raise RequestError("text", "give exactly one of text, input_ids and input_embeds")
         self.field = given[0]
         value = getattr(inputs, self.field)
-        self.single = _depth(value) <= fields.index(self.field) and value != []
-        try:
-            frontend.gate.check_count(1 if self.single else len(value))
-        except RequestError as error:
-            raise error.renamed({"prompt": self.field}) from None
+        self.single = _depth(value) <= _PROMPT_DEPTHS[self.field] and value != []
+        frontend.gate.check_count(1 if self.single else len(value), self.field)
         self.prompts = [self._prompt(each) for each in ([value] if self.single else value)]
         self.images = self._images(inputs.image_data or None)
         # SGLang does not read `model` here, so a name that is no adapter's is no mistake.

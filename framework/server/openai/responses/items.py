@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from framework.frontend.chat.images import NamedImage
-from framework.frontend.decoding import convert
 from framework.frontend.errors import RequestError, shown
-from framework.server.history import History, Piece, joined, text_of, type_of
+from framework.frontend.json_input import convert
+from framework.server.history import History, Piece, pieces_of, text_of, type_of
 from framework.server.openai.responses.store import Store
 from framework.server.openai.responses.tools import CUSTOM_INPUT
 
@@ -61,7 +61,7 @@ class _Reference(Struct):
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names its response, so that the store needs no table of items."""
+    """The id holds its response's id, so that the store needs no table of items."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
@@ -76,7 +76,7 @@ def resolve_references(items: list[Any], store: Store) -> list[Any]:
             if owner not in outputs:
                 response = msgspec.json.decode(store.get(owner, f"{place}.id").response)
                 outputs[owner] = {each["id"]: each for each in response["output"]}
-            # Taken out, or a short request could name one long item without end.
+            # Removed, or a short request could repeat one long item any number of times.
             if (item := outputs[owner].pop(name, None)) is None:
                 problem = f"{shown(name)} is not a stored output item, or is named twice"
                 raise RequestError(f"{place}.id", problem, 404)
@@ -93,7 +93,7 @@ def add_items(history: History, items: list[Any], field: str) -> None:
                 if message.content == [] and message.role == "user":
                     raise RequestError(f"{place}.content", "must not be empty")
                 if message.role == "user":
-                    history.user(*_pieces(message.content, f"{place}.content"))
+                    history.user(*pieces_of(message.content, f"{place}.content", _piece))
                 else:
                     say = history.assistant if message.role == "assistant" else history.system
                     say(_text(message.content, f"{place}.content"))
@@ -110,14 +110,8 @@ def add_items(history: History, items: list[Any], field: str) -> None:
                 history.call(custom.call_id, custom.name, {CUSTOM_INPUT: custom.input})
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, _CallOutput, place)
-                output = _pieces(result.output, f"{place}.output")
+                output = pieces_of(result.output, f"{place}.output", _piece)
                 history.result(result.call_id, output, f"{place}.call_id")
-
-
-def _pieces(content: str | list[Any], field: str) -> list[Piece]:
-    if isinstance(content, str):
-        return [content]
-    return joined(_piece(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
 def _piece(part: Any, place: str) -> Piece:

@@ -2,30 +2,29 @@
 
 from collections.abc import Sequence
 
+from framework.frontend.checks import check_truncation, context_overflow
 from framework.frontend.errors import RequestError
 from framework.frontend.model import ServedModel
-from framework.frontend.sampling import check_range
 from framework.frontend.scoring.frames import Frame
 from framework.frontend.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 256  # tokenising takes about 100 bytes of memory for each character
 _LONGEST_TEXT = 2**20
-_SLACK = 64  # tokens at the end of a text's start, which the rest of it may change
+_SLACK = 64  # a prefix's last tokens may differ from those of the whole text
 
 
-class Cutter:
+class Truncator:
     def __init__(
         self, model: ServedModel, max_len: int, truncate: bool, kept: int | None, field: str
     ) -> None:
         """`kept` is the request's truncate_prompt_tokens."""
-        if kept is not None and kept != -1:
-            check_range("truncate_prompt_tokens", kept, 1, max_len, "or -1")
+        check_truncation(kept, max_len)
         self._model, self._field = model, field
-        self._cuts = truncate or kept is not None
+        self._truncates = truncate or kept is not None
         self._limit = max_len if kept is None or kept == -1 else kept
 
     def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        """Without special tokens. `places` are their fields."""
+        """Each text's ids, without special tokens. `places` has each text's field."""
         model = self._model
         tokenizer = model.tokenizer_for(self._field)
         if model.abilities.lower_case:
@@ -44,7 +43,7 @@ class Cutter:
     ) -> tuple[list[int], int]:
         """The ids, and where their second segment starts. The longer text is cut first."""
         room = self._room(len(first) + len(second), frame, place)
-        if whole_first and len(first) >= room < len(first) + len(second):
+        if whole_first and room <= len(first) and room < len(first) + len(second):
             raise self._too_long(place, f"{len(first) + frame.size} tokens before the document")
         if len(first) + len(second) > room:
             share = room // 2 + (room % 2 and len(first) > len(second))
@@ -60,7 +59,7 @@ class Cutter:
         size = 8 * enough
         while size < len(text):
             if len(tokenizer.encode(text[:size], False)) > enough:
-                if not self._cuts:
+                if not self._truncates:
                     raise self._too_long(place, f"{len(text)} characters")
                 return text[:size]
             if size >= (most := max(_LONGEST_TEXT, 8 * enough)):
@@ -71,7 +70,7 @@ class Cutter:
 
     def _room(self, length: int, frame: Frame, place: str) -> int:
         room = self._limit - frame.size
-        if length > room and not self._cuts:
+        if length > room and not self._truncates:
             raise self._too_long(place, f"{length + frame.size} tokens")
         if room < 1:
             problem = f"leaves no room for text beside {frame.size} special tokens"
@@ -79,8 +78,8 @@ class Cutter:
         return room
 
     def _too_long(self, place: str, size: str) -> RequestError:
-        problem = f"has {size}, and this model's maximum context length is {self._limit} tokens"
-        return RequestError(place, problem + "; send truncate=true to cut it" * (not self._cuts))
+        advice = "" if self._truncates else "; send truncate=true to cut it"
+        return context_overflow(place, size, self._limit, advice)
 
 
 def places_in(field: str, count: int) -> list[str]:
