@@ -81,6 +81,6 @@ def assess(config: Config, source: Source, hardware: Hardware) -> Assessment:
         if longest < plan.max_len:
             reasons = plan.reasons | {"model.max_len": "all that the KV pool holds"}
             plan = structs.replace(plan, max_len=longest, reasons=reasons)
-    notes = (*source.notes, *kernels_off(plan, source.architecture, hardware))
+    notes = (*source.notes, *kernels_off(plan, layout, hardware))
     plan = structs.replace(plan, notes=notes)
     return Assessment(plan=plan, source=source, hardware=hardware, layout=layout, memory=memory)

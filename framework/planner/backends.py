@@ -12,7 +12,7 @@ from framework.config.values import Section
 from framework.errors import ConfigError
 from framework.planner.declarations import declared, own_keys
 from framework.planner.formats import Fp8Weights, Nvfp4Blackwell
-from framework.planner.hardware import Hardware
+from framework.planner.hardware import HOPPER, Hardware
 from framework.planner.libraries import FLASHINFER, TRITON_KERNELS, Library
 from framework.planner.plan import UNQUANTIZED, Backend, ParallelPlan, Quantization
 
@@ -21,7 +21,6 @@ OTHER_KERNELS = {  # than those of the format's first scheme
     Nvfp4Blackwell.implementation: " quant.scheme=w4a4",
     Fp8Weights.implementation: " quant.scheme=w8a16",
 }
-HOPPER = 90
 MECHANISMS = {
     "sinks": "attention sinks",
     "chunks": "chunked attention",

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from framework.architecture import Architecture, Paged, Shard
-from framework.planner.formats import Fp8ByBlock, Fp8ByRow, Int8, Nvfp4
-from framework.planner.hardware import Hardware
-from framework.planner.plan import Backend, Plan
+from framework.planner.hardware import HOPPER, Hardware
+from framework.planner.plan import Plan
 from framework.planner.toolchain import triton_release
+from framework.planner.weights import Layout
 
 GLUON_RELEASES = ("3.6", "3.8", "3.9")  # as in the kernels, which the planner may not import
-HOPPER = 90
 PIPELINED_HEADS, PIPELINED_KEYS = (64, 128), 64
 
 
-def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator[str]:
+def kernels_off(plan: Plan, layout: Layout, hardware: Hardware) -> Iterator[str]:
+    model = layout.architecture
     if hardware.gpu is None:
         return
     if plan.ops.name != "triton":
@@ -27,7 +27,7 @@ def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator
     if why := hardware.why_older_than(HOPPER):
         yield f"TMA loads and overlapped launches are off: each {why}"
     no_gluon = _why_no_gluon(plan, hardware)
-    if no_gluon and any(map(_has_pipelined_gemm, plan.quantization.formats)):
+    if no_gluon and any(layout.formats[each.key].pipelined for each in plan.quantization.formats):
         yield f"The pipelined GEMMs are off: {no_gluon}"
     paged = (cache for cache in model.caches(Shard()).values() if isinstance(cache, Paged))
     caches = [cache for cache in paged if cache.attended and not (cache.latent and cache.top_k)]
@@ -36,11 +36,6 @@ def kernels_off(plan: Plan, model: Architecture, hardware: Hardware) -> Iterator
             yield f"Pipelined prefill attention is off: {why}"
         elif any("chunks" in spec.mechanisms for spec in model.attentions):
             yield "Pipelined prefill attention is off in the layers that attend in chunks"
-
-
-def _has_pipelined_gemm(format: Backend) -> bool:
-    named = (Fp8ByBlock, Fp8ByRow, Int8, Nvfp4)
-    return format.options.get("bits") == 4 or any(format.target == f.implementation for f in named)
 
 
 def _why_no_gluon(plan: Plan, hardware: Hardware) -> str | None:

@@ -29,6 +29,7 @@ class Format:
     packages: ClassVar[dict[str, str]] = {}  # what it imports, and the name to install it by
     needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
     narrow_gemms: ClassVar[bool] = False  # activations are quantised too, so they run faster
+    pipelined: ClassVar[bool] = False  # its GEMMs have a pipelined kernel for Hopper
     widens: ClassVar[bool] = False  # a large step has one dense matrix at a time in 16 bits
     holds_head: ClassVar[bool] = True  # its GEMMs can return float32
     remark: ClassVar[str] = ""  # for the plan
@@ -78,11 +79,13 @@ class _ScaledByRow(Format):
 class DynamicInt8(_ScaledByRow):
     implementation = "framework.quant.scaled.Int8"
     min_sm = 80
+    pipelined = True
 
 
 class StaticInt8(DynamicInt8):
     implementation = "framework.quant.static.StaticInt8"
     needs_input_scales = True
+    pipelined = False  # a dense GEMM adds its offsets as a bias, which that kernel lacks
     remark = "with its static activation scales"
 
     @classmethod
@@ -130,7 +133,7 @@ class Fp8BlockWeights(Fp8Weights):
 
 class _Fp8Gemms(Format):
     min_sm = 89
-    narrow_gemms = True
+    narrow_gemms = pipelined = True
 
     @classmethod
     def scheme_on(cls, hardware: Hardware) -> str | None:
@@ -190,6 +193,7 @@ def _integer_schemes(bits: int) -> dict[str, type[Format]]:
                 "bits": bits,
                 "group": form.group,
                 "column_block": 1 if form.act_order else form.group or 1,
+                "pipelined": bits == 4 and not form.act_order,
                 "options": {"bits": bits, "group": form.group, "asymmetric": form.asymmetric},
             },
         )
@@ -210,17 +214,20 @@ class Mxfp4(_WeightOnly):
     bits = 4
     group = column_block = MX_BLOCK
     options = {"bits": bits}
+    pipelined = True
 
 
 class Mxfp8(Mxfp4):
     bits = 8
     options = {"bits": bits}
+    pipelined = False
 
 
 class Nvfp4Unpacking(_WeightOnly):
     implementation = "framework.quant.weight_only.Nvfp4"
     bits = 4
     group = column_block = NVFP4_BLOCK
+    pipelined = True
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:

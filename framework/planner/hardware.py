@@ -15,6 +15,7 @@ from framework.errors import ConfigError
 from framework.planner.toolchain import check_driver, torch_cuda
 
 GIB = 2**30
+HOPPER = 90  # its compute capability
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,12 @@ from framework.tasks import plan as task
 from tests.quant.support import edited
 from tests.support.checkpoints import write_checkpoint
 
+PIPELINED = ("w4a16", "nvfp4", "mxfp4", "w8a8_int8", "fp8")
+NEVER_PIPELINED = (
+    *("none", "w8a16", "mxfp8"),
+    *("w4a16 quant.scheme=g128_act_order", "fp8 quant.scheme=w8a16"),
+)
+
 
 def plan(*overrides):
     task.run(compose(["task=plan", "device=cpu", *overrides]))
@@ -84,9 +90,8 @@ def test_sound_folders_fit(tmp_path, capsys):
         *(
             (f"hardware=l40s quant={format}", "3.6", ["TMA", *gemms, "attention is off: .*sm_89"])
             for format, gemms in (
-                *((name, ["GEMMs are off"]) for name in ("w4a16", "nvfp4", "w8a8_int8", "fp8")),
-                ("w8a16", []),
-                ("none", []),
+                *((name, ["GEMMs are off"]) for name in PIPELINED),
+                *((name, []) for name in NEVER_PIPELINED),
             )
         ),
         (
