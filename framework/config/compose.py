@@ -16,8 +16,6 @@ from framework.config.schema import OPEN_GROUPS, Catalog, Config
 from framework.config.tree import Tree, select
 from framework.errors import ConfigError
 
-__all__ = ["Composed", "Config", "Origin", "built_in_catalog", "compose"]
-
 
 class Origin(Struct, frozen=True):
     """A command line, less its keys and prompt: enough to run it again, or a variant of it."""

@@ -121,7 +121,7 @@ def _check_key(tree: Tree, key: str, origin: str = "") -> None:
     if key.startswith("hydra."):
         raise ConfigError(f"{origin}{key} is for the command line, or for an experiment's file")
     known = [name for name, _ in leaves(tree)]
-    if any(f"{name}.".startswith(f"{key}.") for name in known):
+    if any(is_under(name, [key]) for name in known):
         return
     public = [name for name in known if not name.startswith("model.preset.")]
     public += [*GROUPS, "recipe", "experiment"]

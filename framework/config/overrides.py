@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from framework.config.convert import SECRET_KEYS
+from framework.config.convert import HIDDEN, SECRET_KEYS
 from framework.errors import ConfigError
 
 # The grammar rejects commas, apostrophes and most scripts, and expands ${...}.
@@ -113,8 +113,8 @@ def escape_interpolation(text: str) -> str:
 
 def hide_keys(text: str) -> str:
     """For what is saved or shown: a key or password may also have come inside another value."""
-    text = re.sub(r"""((?:api|admin)_key\s*:\s*)("[^"]*"|'[^']*'|[^,}]+)""", r"\1<hidden>", text)
-    return re.sub(r"((?:\.url|\.storage)=).*[@?].*", r"\1<hidden>", text)
+    text = re.sub(r"""((?:api|admin)_key\s*:\s*)("[^"]*"|'[^']*'|[^,}]+)""", rf"\1{HIDDEN}", text)
+    return re.sub(r"((?:\.url|\.storage)=).*[@?].*", rf"\1{HIDDEN}", text)
 
 
 def read_assignments(arguments: Sequence[str]) -> list[Assignment]:

@@ -179,6 +179,14 @@ class Config(Section, frozen=True, kw_only=True):
     slo: SloConfig
     catalog: Catalog
 
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.pp * self.tp
+
+    @property
+    def asks_for_cpu(self) -> bool:
+        return "cpu" in (self.device, self.hardware.device)
+
 
 # The groups whose options may have keys of their own.
 OPEN_GROUPS: dict[str, type[Declared]] = {

@@ -3,8 +3,9 @@
 import re
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import structs
 
+from framework.config.values import Section
 from framework.errors import ConfigError
 
 # What null means. A default in conf/ would change the identity of every saved trial of a sweep.
@@ -24,7 +25,7 @@ _URL = re.compile(r"https?://[^\s/@?#]+(/[^\s?#]*)?")
 _HOST = re.compile(r"((\*\.)?[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?")
 
 
-class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Limits(Section, frozen=True, kw_only=True):
     """Bounds on one call. The Python API is free of those on a whole call's size."""
 
     body_bytes: int = 32 * 2**20
@@ -56,7 +57,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ConfigError(f"server.limits.{key}={value}: use a positive number")
 
 
-class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class ServerConfig(Section, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 8000
     metrics_port: int | None = None

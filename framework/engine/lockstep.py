@@ -40,10 +40,8 @@ class LockstepEngine(Engine):
             len(self._in_flight),
         )
         self._stepping = any(tokens) or any(in_flight)
-        step.agreed, step.agreed_drafts = (
-            (max(tokens), any(prefills)),
-            (max(drafting), max(lengths)),
-        )
+        step.agreed = max(tokens), any(prefills)
+        step.agreed_drafts = max(drafting), max(lengths)
         if batch:
             self._launch(batch)
             self._retire(keep=self._steps_in_flight - 1)

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import logging
 import time
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -204,6 +204,6 @@ class Supervisor:
         self._controls.clear()
 
 
-def _settle(future: asyncio.Future[typing.Any] | None, value: object) -> None:
+def _settle(future: asyncio.Future[Any] | None, value: object) -> None:
     if future is not None and not future.done():  # its caller may have been cancelled
         future.set_result(value)

@@ -74,12 +74,10 @@ def build_executor(
     logger.info(
         "%s take %.2f GB, and the KV pool of %d tokens %.2f GB (%s)",
         f"Rank {world.rank}: weights" if world else "Weights",
-        *(
-            weight_bytes / 1e9,
-            pool_tokens,
-            runner.pool.slab.nbytes / 1e9,
-            ", ".join(watch.laps),
-        ),
+        weight_bytes / 1e9,
+        pool_tokens,
+        runner.pool.slab.nbytes / 1e9,
+        ", ".join(watch.laps),
     )
     max_len = min(plan.max_len, plan.cache.longest(pool_tokens, plan.scheduler.max_batch_tokens))
     return runner, Ready(pool_tokens=pool_tokens, max_len=max_len, weight_bytes=weight_bytes)

@@ -109,9 +109,8 @@ def build_runner(
 
 def _cache_hooks(plan: Plan, buffers: Buffers) -> Iterator[Hook]:
     if pages := plan.cache.host_pages:
-        yield (PinnedHostTier if buffers.context.device.type == "cuda" else HostTier)(
-            buffers, pages
-        )
+        tier = PinnedHostTier if buffers.context.device.type == "cuda" else HostTier
+        yield tier(buffers, pages)
     if plan.cache.has_state:
         yield Snapshots(buffers)
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from framework.checkpoint import fetch_metadata
 from framework.config.compose import Composed
 from framework.config.tree import leaves
+from framework.config.values import Section
 from framework.errors import ConfigError, PartitaError
 from framework.files import read_jsonl, read_text, write_whole
 from framework.frontend.tokenizer import Tokenizer
@@ -50,7 +51,7 @@ NEUTRAL = (
 KEPT_REFERENCES = 4
 
 
-class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Scoring(Section, frozen=True, kw_only=True):
     reference: dict[str, Any] | None = {}
     window: Annotated[int, Meta(ge=2)] = 1024
     max_tokens: Annotated[int, Meta(ge=1)] = 32768

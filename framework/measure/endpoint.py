@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from framework.config.convert import HIDDEN
 from framework.errors import PartitaError
 
 CALL_SECONDS = 600
@@ -64,7 +65,7 @@ class Endpoint:
         except (msgspec.DecodeError, UnicodeError, LookupError, TypeError):
             text = reply.decode(errors="replace")
         for key in filter(None, (self.api_key, self.admin_key)):
-            text = text.replace(key, "<hidden>")
+            text = text.replace(key, HIDDEN)
         hint = "; set PARTITA_API_KEY" if status == http.client.UNAUTHORIZED else ""
         return f"{status}: {printable(' '.join(text.split())[:SHOWN_CHARACTERS])}{hint}"
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import psutil
 import pynvml
-from msgspec import structs
 
 from framework.config.schema import Config
-from framework.planner.hardware import _visible_handles, find_hardware
+from framework.planner.hardware import find_hardware, on_real_gpu, visible_handles
 from framework.planner.plan import Plan
 
 IDLE_SHARE = 0.02  # of its memory, that a GPU with nothing on it may still have in use
@@ -32,7 +31,7 @@ def survey_gpus() -> list[GpuUse]:
     try:
         return [
             GpuUse(pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetName(each), _is_idle(each))
-            for each in _visible_handles(pynvml)
+            for each in visible_handles(pynvml)
         ]
     except pynvml.NVMLError:
         return []
@@ -52,22 +51,21 @@ def _is_idle(handle: Any) -> bool:
 
 
 def count_gpus(config: Config) -> int:
-    return 1 if config.parallel.share_device else config.dp * config.pp * config.tp
+    return 1 if config.parallel.share_device else config.ranks
 
 
 def describe_machine(config: Config, plan: Plan) -> tuple[str, int]:
     """The device's name, and how many of them the deployment takes."""
     if plan.device == "cpu":
         return "CPU", 1
-    real = structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
-    return find_hardware(real).name, count_gpus(config)
+    return find_hardware(on_real_gpu(config)).name, count_gpus(config)
 
 
 def _sum_over_gpus(read: Callable[[Any], int]) -> int:
     pynvml.nvmlInit()
     try:
         total = 0
-        for handle in _visible_handles(pynvml):
+        for handle in visible_handles(pynvml):
             with contextlib.suppress(pynvml.NVMLError):  # MIG and unified memory do not say
                 total += int(read(handle))
         return total

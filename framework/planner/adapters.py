@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.architecture import Architecture, Projection, Shard
+from framework.arithmetic import round_up
 from framework.checkpoint import read_json
 from framework.errors import CheckpointError, ConfigError
 from framework.planner.plan import LoraPlan
@@ -36,7 +37,7 @@ def adaptable(architecture: Architecture) -> Iterator[Projection]:
 
 
 def slot_rank(plan: LoraPlan) -> int:
-    return plan.max_rank + -plan.max_rank % RANK_STEP
+    return round_up(plan.max_rank, RANK_STEP)
 
 
 def slot_values(plan: LoraPlan, architecture: Architecture, shard: Shard) -> int:

@@ -5,13 +5,13 @@ from msgspec import structs
 from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.hardware import Hardware
-from framework.planner.plan import Backend, ParallelPlan
+from framework.planner.plan import AS_CONFIGURED, Backend, ParallelPlan
 
 MOST_RANKS = 8  # the kernel holds a row of each in registers
 REASONS = {
     "auto": "for small steps, whichever of triton and nccl is faster at start-up",
     "triton": "for small steps, if it passes its check at start-up",
-    "nccl": "as configured",
+    "nccl": AS_CONFIGURED,
 }
 
 

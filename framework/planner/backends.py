@@ -14,7 +14,7 @@ from framework.planner.declarations import declared, own_keys
 from framework.planner.formats import Fp8Weights, Nvfp4Blackwell
 from framework.planner.hardware import HOPPER, Hardware
 from framework.planner.libraries import FLASHINFER, TRITON_KERNELS, Library
-from framework.planner.plan import UNQUANTIZED, Backend, ParallelPlan, Quantization
+from framework.planner.plan import AS_CONFIGURED, UNQUANTIZED, Backend, ParallelPlan, Quantization
 
 NVFP4_W4A4 = "nvfp4 quant.scheme=w4a4"
 OTHER_KERNELS = {  # than those of the format's first scheme
@@ -312,7 +312,7 @@ def choose_backend(group: str, option: Option, known: Mapping[str, Option], need
         ):
             refusals.append(f"{group}={candidate.name} {why}")
             continue
-        reason = "; ".join(refusals) or ("the first choice" if option.prefer else "as configured")
+        reason = "; ".join(refusals) or ("the first choice" if option.prefer else AS_CONFIGURED)
         backend = Backend(candidate.name, support.implementation, options)
         return Chosen(backend, support.capturable, reason)
     raise ConfigError("; ".join(refusals))

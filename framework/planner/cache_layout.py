@@ -83,10 +83,8 @@ def choose_groups(
 def lay_out(plan: Plan, model: Architecture) -> CacheLayout:
     """For one stage's `model`: the fewest planes with which a block fits its group's pages."""
     draft = plan.speculation.draft(model) if plan.speculation else None
-    caches, groups = (
-        stage_caches(model, draft, Shard(0, plan.parallel.layer_ranks)),
-        plan.cache.groups,
-    )
+    caches = stage_caches(model, draft, Shard(0, plan.parallel.layer_ranks))
+    groups = plan.cache.groups
     packer = _Packer(caches, list(groups), plan.cache, plan.dtype)
     sizes = zip(packer.group_bytes, groups, strict=True)
     planes = max(packer.least_planes, *(cdiv(n, g.pages * packer.plane_bytes) for n, g in sizes))

@@ -1,6 +1,6 @@
 """Replacing every "auto" of a config with a choice and its reason."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -14,15 +14,21 @@ from framework.planner.caching import choose_policy
 from framework.planner.formats import Fp8
 from framework.planner.hardware import Hardware
 from framework.planner.parallelism import choose_parallelism
-from framework.planner.plan import CachePlan, LoraPlan, ParallelPlan, Plan, SchedulerPlan
+from framework.planner.plan import (
+    AS_CONFIGURED,
+    CachePlan,
+    Dtype,
+    LoraPlan,
+    ParallelPlan,
+    Plan,
+    SchedulerPlan,
+)
 from framework.planner.quantization import choose_quantization
 from framework.planner.source import Source
 from framework.planner.weights import Layout
 
 T = TypeVar("T")
-Dtype = Literal["float32", "bfloat16", "float16"]
 
-AS_CONFIGURED = "as configured"
 BFLOAT16_MIN_SM = 80
 DEFAULTS = {
     "cuda": {
@@ -40,6 +46,12 @@ class Choices:
         self.reasons = {"device": hardware.reason}
         self.dtype = self._dtype()
 
+    @property
+    def served_name(self) -> str:
+        """A preset goes by its own path, so that clients need not change with `quant`."""
+        model = self.config.model
+        return model.served_name or (model.preset or self.source.checkpoint).path
+
     def layout(self) -> Layout:
         layout, self.reasons["quant"] = choose_quantization(
             self.config, self.source, self.hardware, self.dtype
@@ -48,7 +60,7 @@ class Choices:
         return layout
 
     def plan(self, layout: Layout) -> Plan:
-        config, model = self.config, self.config.model
+        config = self.config
         parallel, reasons = choose_parallelism(config, layout, self.hardware)
         self.reasons |= reasons
         max_len, scheduler = self._max_len(), self._scheduler()
@@ -59,8 +71,7 @@ class Choices:
         self.reasons |= reasons
         return Plan(
             checkpoint=self.source.checkpoint,
-            # The preset's own path, so that clients need not change with `quant`.
-            served_name=model.served_name or (model.preset or self.source.checkpoint).path,
+            served_name=self.served_name,
             device=self.hardware.device,
             dtype=self.dtype,
             memory_fraction=config.memory_fraction,
@@ -86,7 +97,7 @@ class Choices:
         return self._because(key, DEFAULTS[self.hardware.device][key], f"the default on {where}")
 
     def _dtype(self) -> Dtype:
-        asked, values = self.config.dtype, self.source.checkpoint.config
+        asked = self.config.dtype
         too_old = self.hardware.why_older_than(BFLOAT16_MIN_SM)
         if asked == "bfloat16" and too_old:
             raise ConfigError(f"dtype=bfloat16 {too_old}")
@@ -95,7 +106,7 @@ class Choices:
             dtype, reason = asked, AS_CONFIGURED
         elif not self.hardware.gpu:
             dtype, reason = "float32", "the default on the CPU"
-        elif (values.get("dtype") or values.get("torch_dtype")) == "float16":
+        elif self.source.checkpoint.stored_dtype == "float16":
             dtype, reason = "float16", "as the checkpoint is"
         elif too_old:
             dtype, reason = "float16", f"bfloat16 {too_old}"

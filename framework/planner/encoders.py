@@ -6,11 +6,12 @@ from framework.architecture import Encoder, ModelConfig
 from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.backends import Needs, choose_ops
-from framework.planner.choices import AS_CONFIGURED, Choices
-from framework.planner.hardware import GIB, Hardware
-from framework.planner.memory import Memory, budget_bytes
+from framework.planner.choices import Choices
+from framework.planner.hardware import Hardware
+from framework.planner.memory import CUDA_CONTEXT_BYTES, Memory, budget_bytes
 from framework.planner.parallelism import choose_parallelism
 from framework.planner.plan import (
+    AS_CONFIGURED,
     UNQUANTIZED,
     Backend,
     CachePlan,
@@ -26,7 +27,6 @@ from framework.spec.tensors import DTYPE_BYTES
 UNUSED = Backend("none", "")
 BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 RUNNING = {"cuda": 2048, "cpu": 128}  # rows stay taken while their steps are in flight
-CONTEXT_BYTES = GIB * 3 // 4
 
 
 def plan_encoder(
@@ -49,7 +49,7 @@ def plan_encoder(
     ops = choose_ops(needs)
     plan = Plan(
         checkpoint=source.checkpoint,
-        served_name=config.model.served_name or (config.model.preset or source.checkpoint).path,
+        served_name=choices.served_name,
         max_len=max_len,
         device=hardware.device,
         dtype=dtype,
@@ -73,7 +73,7 @@ def plan_encoder(
     memory = Memory(
         budget_bytes=budget_bytes(plan, hardware),
         weight_bytes=layout.rank_bytes(),
-        workspace_bytes=step + CONTEXT_BYTES * bool(hardware.gpu),
+        workspace_bytes=step + CUDA_CONTEXT_BYTES * bool(hardware.gpu),
     )
     return plan, layout, memory
 

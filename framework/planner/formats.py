@@ -287,10 +287,11 @@ class TorchaoInt4(TorchaoInt8):
     multiples = (8, 64)
     min_sm, needs_gpu = 80, True
     dtypes: ClassVar[tuple[str, ...]] = ("bfloat16",)
+    padding = 1024  # torchao pads the inputs to a multiple of this, for its kernel
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
-        columns = round_up(columns, 1024)  # torchao pads for its kernel
+        columns = round_up(columns, cls.padding)
         return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
 
 
@@ -299,14 +300,11 @@ class TorchaoGemlite(TorchaoInt4):
     block = 64
     multiples = (64, 64)
     dtypes = ("float16",)  # torchao gives it float16 scales, whatever the weights' type
+    padding = 1
 
     @classmethod
     def why_unsupported(cls, hardware: Hardware) -> str | None:
         return super().why_unsupported(hardware) or GEMLITE.why_unusable()
-
-    @classmethod
-    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
-        return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
 
 
 class Torchao(TorchaoInt8):

@@ -12,6 +12,7 @@ from msgspec import structs
 from framework.arithmetic import cdiv
 from framework.config.schema import Config, Gpu
 from framework.errors import ConfigError
+from framework.planner.plan import AS_CONFIGURED
 from framework.planner.toolchain import check_driver, torch_cuda
 
 GIB = 2**30
@@ -53,14 +54,19 @@ def find_hardware(config: Config, nodes: int = 1) -> Hardware:
     return replace(_find_on_node(config), nodes=nodes)
 
 
+def on_real_gpu(config: Config) -> Config:
+    """The config for this machine's GPU, in place of a described one."""
+    return structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
+
+
 def _find_on_node(config: Config) -> Hardware:
     named = config.hardware
     if {config.device, named.device} == {"cpu", "cuda"}:
         raise ConfigError(
             f"device={config.device} contradicts hardware={named.name}; leave one of them auto"
         )
-    if "cpu" in (config.device, named.device):
-        return Hardware(reason="as configured", memory_bytes=_ram_bytes())
+    if config.asks_for_cpu:
+        return Hardware(reason=AS_CONFIGURED, memory_bytes=_ram_bytes())
     if named.gpu:
         memory = int(named.gpu.memory_gib * GIB)
         return Hardware(reason=f"hardware={named.name}", memory_bytes=memory, gpu=named.gpu)
@@ -84,7 +90,7 @@ def _detect(config: Config) -> Hardware | str:
     except pynvml.NVMLError:
         return "no NVIDIA driver was found"
     try:
-        handles = _visible_handles(pynvml)
+        handles = visible_handles(pynvml)
         if not handles:
             return "no GPU is visible; check CUDA_VISIBLE_DEVICES"
         if torch_cuda() is None:
@@ -92,7 +98,7 @@ def _detect(config: Config) -> Hardware | str:
         with suppress(pynvml.NVMLError):  # without libcuda; torch then gives the cause
             newest_cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
             check_driver(pynvml.nvmlSystemGetDriverVersion(), newest_cuda)
-        used = handles[: config.dp * config.pp * config.tp]
+        used = handles[: config.ranks]
         cards = [_read_card(pynvml, handle) for handle in used]
     except pynvml.NVMLError as error:
         return f"the NVIDIA driver failed ({error})"
@@ -111,7 +117,7 @@ def _detect(config: Config) -> Hardware | str:
     )
 
 
-def _visible_handles(nvml: Any) -> list[Any]:
+def visible_handles(nvml: Any) -> list[Any]:
     handles = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return handles
@@ -143,9 +149,8 @@ def _read_card(nvml: Any, handle: Any) -> tuple[Gpu, int]:
     with suppress(nvml.NVMLError):  # only a MIG slice has a parent, which knows its generation
         handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    return Gpu(
-        name=nvml.nvmlDeviceGetName(handle), sm=10 * major + minor, memory_gib=total / GIB
-    ), free
+    gpu = Gpu(name=nvml.nvmlDeviceGetName(handle), sm=10 * major + minor, memory_gib=total / GIB)
+    return gpu, free
 
 
 def _ram_bytes() -> int:

@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from framework.config.tree import leaves
+from framework.config.tree import is_under, leaves
 from framework.errors import ConfigError
 from framework.planner.plan import Launch, Plan
 
@@ -68,9 +68,7 @@ def check_same(first: Plan, other: Plan) -> None:
     differing = [path for path in paths if ours.get(path) != theirs.get(path)]
     if not differing:
         return
-    listed = (
-        (path, field) for field in KEYS for path in differing if f"{path}.".startswith(f"{field}.")
-    )
+    listed = ((path, field) for field in KEYS for path in differing if is_under(path, [field]))
     path, field = next(listed, (differing[0], differing[0]))
     key = KEYS.get(field, field)
     if key == field and not path.endswith(".name"):

@@ -14,6 +14,7 @@ from framework.spec.tensors import DTYPE_BYTES
 
 CPU_POOL_SHARE = 1 / 16  # of RAM: the CPU path shares its machine with other work
 LEAST_USEFUL_POOL = 2048  # tokens
+CUDA_CONTEXT_BYTES = GIB * 3 // 4  # with the loaded kernels and cuBLAS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +40,9 @@ class Memory:
 
 def gpu_workspace_bytes(plan: Plan, architecture: Architecture) -> int:
     """An estimate of all but weights and KV. A rank measures the real figure when it starts."""
-    context = GIB * 3 // 4  # CUDA's own, with the loaded kernels and cuBLAS
     graphs = GIB // 2 if plan.cuda_graphs else 0
     collectives = GIB if plan.parallel.pp * plan.tp > 1 else 0
-    return context + graphs + collectives + _step_bytes(plan, architecture)
+    return CUDA_CONTEXT_BYTES + graphs + collectives + _step_bytes(plan, architecture)
 
 
 def _step_bytes(plan: Plan, architecture: Architecture) -> int:
@@ -54,10 +54,10 @@ def _step_bytes(plan: Plan, architecture: Architecture) -> int:
     costs = [block.branch.cost(shard, plan.max_len) for block in architecture.blocks]
     if plan.speculation:
         values += plan.max_decodes * sum(cost.set_aside for cost in costs)
-    words = (
-        plan.max_decodes * 3 * architecture.vocabulary + plan.scheduler.max_running * plan.max_len
-    )
-    return values * DTYPE_BYTES[plan.dtype] + 4 * words + max(cost.scratch_bytes for cost in costs)
+    logits = plan.max_decodes * 3 * architecture.vocabulary
+    token_table = plan.scheduler.max_running * plan.max_len
+    scratch = max(cost.scratch_bytes for cost in costs)
+    return values * DTYPE_BYTES[plan.dtype] + 4 * (logits + token_table) + scratch
 
 
 def _branch_values(branch: LayerSpec, plan: Plan) -> int:

@@ -10,7 +10,7 @@ from framework.config.schema import Config
 from framework.errors import ConfigError
 from framework.planner.declarations import declared
 from framework.planner.hardware import Hardware
-from framework.planner.plan import Dispatcher, Mode, ParallelPlan
+from framework.planner.plan import AS_CONFIGURED, Dispatcher, Mode, ParallelPlan
 from framework.planner.weights import Layout, distinct_weights
 
 MOST_CPU_RANKS = 64  # on one machine: each is a process with its own torch
@@ -114,7 +114,7 @@ def _choose_mode(config: Config, layout: Layout) -> tuple[ParallelPlan, str]:
         if why := layout.why_unsplittable(plan):
             refusal = why
         elif len(_modes(config)) == 1:
-            return plan, "as configured"
+            return plan, AS_CONFIGURED
         elif plan.mode == "tensor":
             return plan, "every layer can be split" if plan.tp > 1 else "there is nothing to split"
         elif refusal:
@@ -168,7 +168,7 @@ def _choose_dispatchers(config: Config, plan: ParallelPlan) -> tuple[Dispatcher,
     """For steps that only decode, and for the others."""
     asked = config.parallel.dispatcher
     if asked != "auto":
-        return asked, asked, "as configured"
+        return asked, asked, AS_CONFIGURED
     if plan.mode == "dp_attention" and plan.tp > 1:
         return "low_latency", "all_to_all", "graphs for decode, and the fewest bytes for prefill"
     return "standard", "standard", "every rank already has every token"

@@ -18,7 +18,9 @@ from framework.spec.tensors import TableShard
 from framework.spec.wrappers import DECODER, HEAD
 
 UNQUANTIZED = "none"
+AS_CONFIGURED = "as configured"  # the reason for a choice that the user made
 
+Dtype = Literal["float32", "bfloat16", "float16"]
 Mode = Literal["tensor", "expert", "dp_attention"]
 Dispatcher = Literal["standard", "all_to_all", "low_latency"]
 
@@ -29,6 +31,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     random_weights: bool = False
     family: str  # dotted name of the function that describes this architecture
     config: dict[str, Any]  # config.json, with the user's overrides
+
+    @property
+    def stored_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
 
     def architecture(self, config: ModelConfig | None = None) -> Architecture:
         """A caller that wants to know which keys are read passes its own view of `config`."""
@@ -258,7 +264,7 @@ class ParallelPlan(Struct, frozen=True, kw_only=True):
 
     def expert_slots(self, experts: int) -> int:
         """How many whole experts of a layer each rank holds."""
-        return cdiv((experts + self.redundant_experts), self.tp)
+        return cdiv(experts + self.redundant_experts, self.tp)
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -287,7 +293,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     served_name: str
     max_len: int
     device: Literal["cpu", "cuda"]
-    dtype: Literal["float32", "bfloat16", "float16"]
+    dtype: Dtype
     memory_fraction: float
     seed: int
     cache_dir: str

@@ -9,7 +9,7 @@ from framework.errors import ConfigError
 from framework.planner.alternatives import alternatives
 from framework.planner.assessment import Assessment, assess
 from framework.planner.backends import Triton
-from framework.planner.hardware import find_hardware
+from framework.planner.hardware import find_hardware, on_real_gpu
 from framework.planner.launch import check_launch
 from framework.planner.placement import read_counts
 from framework.planner.plan import Launch, Plan
@@ -29,18 +29,18 @@ class Refusal(ConfigError):
 
 def make_plan(config: Config, launch: Launch = ALONE) -> Plan:
     """The plan to run here and now. Refusals come before any download."""
-    check_launch(launch, config.dp * config.pp * config.tp)
+    check_launch(launch, config.ranks)
     return structs.replace(_plan_here(config, launch.nodes), launch=launch)
 
 
 def _plan_here(config: Config, nodes: int) -> Plan:
-    draft = check(config, nodes=nodes).plan
-    if config.hardware.gpu:  # a described GPU must give way to the real one
-        config = structs.replace(config, device="cuda", hardware=config.catalog.hardware["auto"])
-    elif config.model.preset is None or draft.checkpoint.random_weights:
-        return draft
+    offline = check(config, nodes=nodes).plan
+    if config.hardware.gpu:
+        config = on_real_gpu(config)
+    elif config.model.preset is None or offline.checkpoint.random_weights:
+        return offline
     # Real weights are read by their own config.json, not by the preset's copy of it.
-    return check(config, trust_preset=draft.checkpoint.random_weights, nodes=nodes).plan
+    return check(config, trust_preset=offline.checkpoint.random_weights, nodes=nodes).plan
 
 
 def check(config: Config, *, trust_preset: bool = True, nodes: int = 1) -> Assessment:

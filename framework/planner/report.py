@@ -8,9 +8,8 @@ import msgspec
 
 from framework.config.schema import Config
 from framework.planner.assessment import Assessment
-from framework.planner.choices import AS_CONFIGURED
 from framework.planner.memory import format_bytes
-from framework.planner.plan import ParallelPlan
+from framework.planner.plan import AS_CONFIGURED, ParallelPlan
 from framework.planner.quantization import stored_layout
 from framework.planner.roofline import roofline
 
@@ -79,9 +78,8 @@ def _download_bytes(config: Config, assessment: Assessment) -> int:
     source = assessment.source
     if source.on_disk or source.checkpoint.random_weights:
         return 0
-    values = source.checkpoint.config
-    wide = (values.get("dtype") or values.get("torch_dtype")) == "float32"
-    return stored_layout(config, source, "float32" if wide else "bfloat16").rank_bytes()
+    dtype = "float32" if source.checkpoint.stored_dtype == "float32" else "bfloat16"
+    return stored_layout(config, source, dtype).rank_bytes()
 
 
 def _checkpoint_rows(config: Config, assessment: Assessment) -> list[tuple[str, str]]:
@@ -175,12 +173,11 @@ def _image_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
 
 def _cache_rows(assessment: Assessment) -> list[tuple[str, str, str]]:
     plan, memory = assessment.plan, assessment.memory
-    tokens = memory.pool_tokens
-    longest = plan.cache.longest(tokens, plan.scheduler.max_batch_tokens)
+    tokens, chunk = memory.pool_tokens, plan.scheduler.max_batch_tokens
+    longest = plan.cache.longest(tokens, chunk)
     lengths = sorted(
         {min(length, plan.max_len, longest or length) for length in (2048, plan.max_len)}
     )
-    chunk = plan.scheduler.max_batch_tokens
     requests = ", or ".join(
         f"{plan.cache.requests_held(tokens, length, chunk):,} of {length:,} tokens"
         for length in lengths

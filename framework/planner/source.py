@@ -8,7 +8,13 @@ from typing import Any
 from msgspec import structs
 
 from framework.architecture import Architecture
-from framework.checkpoint import fetch_metadata, has_weights, read_json, stored_tensors
+from framework.checkpoint import (
+    fetch_metadata,
+    has_weights,
+    read_json,
+    read_optional,
+    stored_tensors,
+)
 from framework.config.schema import Config, ModelSection, Option
 from framework.errors import ConfigError
 from framework.planner.adapters import AdapterConfig
@@ -120,8 +126,7 @@ def _why_no_tower(architecture: Architecture, folder: Path) -> str | None:
 
 
 def _read_stored(folder: Path, values: dict[str, Any], random: bool) -> Stored:
-    modelopt_file = folder / "hf_quant_config.json"
-    modelopt = read_json(modelopt_file) if modelopt_file.is_file() else {}
+    modelopt = read_optional(folder / "hf_quant_config.json")
     stated = modelopt or any(values.get(key) for key in QUANTIZATION_KEYS)
     names = stored_tensors(folder) if stated or not random else {}
     stored = recognize(values, modelopt, {} if stated else names, str(folder))

@@ -108,8 +108,8 @@ def plan_speculation(speculation: SpeculationPlan, plan: Plan, layout: Layout) -
     draft_cost = 0.0
     if draft := speculation.draft(layout.architecture):
         _check_split(draft, parallel.layer_ranks, key)
-        draft_bytes = _draft_bytes_read(draft, draft_layout(speculation, layout))
-        draft_cost = draft_bytes / reads[0] + PASS_OVERHEAD
+        draft_read = _draft_bytes_read(draft, draft_layout(speculation, layout))
+        draft_cost = draft_read / reads[0] + PASS_OVERHEAD
     return structs.replace(
         speculation, step_tokens=step_tokens, draft_cost=draft_cost, step_costs=tuple(costs)
     )

@@ -80,16 +80,12 @@ class Layout:
             if not weight.divides(tp):
                 units = f"{weight.heads} heads" if weight.heads else f"{whole} channels"
                 return f"does not divide the {units} of {weight.name}"
-            whole = weight.sections[0] if weight.sections else whole
-            part = (
-                whole // tp
-                if weight.sections
-                else len(weight.columns(shard) if by_inputs else weight.rows(shard))
-            )
+            part = len(weight.columns(shard) if by_inputs else weight.rows(shard))
+            if weight.sections:
+                whole, part = weight.sections[0], weight.sections[0] // tp
             format = self.format_of(weight)
-            if part != whole and part % (
-                block := format.column_block if by_inputs else format.block
-            ):
+            block = format.column_block if by_inputs else format.block
+            if part != whole and part % block:
                 return (
                     f"cuts the {block}-wide blocks of "
                     f"quant={self.quantization.format_of(weight).name}: "

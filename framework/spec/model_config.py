@@ -17,13 +17,15 @@ class ModelConfig:
         self.asked: set[str] = set()  # the keys that a family has looked for
 
     def with_defaults(self, **defaults: Any) -> "ModelConfig":
-        config = ModelConfig(defaults | self.values)
-        config.asked = self.asked
-        return config
+        return self._view(defaults | self.values)
 
     def with_values(self, **values: Any) -> "ModelConfig":
-        """As some layers see it. None takes a key away."""
-        config = ModelConfig(self.values | values)
+        """The config as some layers see it. None takes a key away."""
+        return self._view(self.values | values)
+
+    def _view(self, values: Mapping[str, Any]) -> "ModelConfig":
+        """Other values, whose reads still count as reads of this config."""
+        config = ModelConfig(values)
         config.asked = self.asked
         return config
 
@@ -59,14 +61,14 @@ class ModelConfig:
         return float(value)
 
     def choice(self, key: str, options: Mapping[str, Any], default: str) -> Any:
-        """What `options` maps this key's value to."""
+        """Read a key, and map its value through `options`."""
         value = self.get(key, default)
         if not isinstance(value, str) or value not in options:
             self.refuse(key, f"one of {', '.join(options)}")
         return options[value]
 
     def by_layer(self, key: str, options: Mapping[Any, Any], default: Sequence[Any]) -> list[Any]:
-        """What `options` maps each entry of a list to, which has one for every layer."""
+        """Read a list with one entry a layer, and map each entry through `options`."""
         count, entries = self.size("num_hidden_layers"), self.get(key) or default
         if not isinstance(entries, list) or len(entries) < count or set(entries) - set(options):
             self.refuse(key, f"a list of {' or '.join(map(str, options))} for {count} layers")

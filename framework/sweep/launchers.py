@@ -63,7 +63,7 @@ class Launcher:
         return describe_machine(config, plan)
 
     def need(self, config: Composed, *, timed: bool) -> Need:
-        on_cpu = "cpu" in (config.device, config.hardware.device) or not self._machine.visible
+        on_cpu = config.asks_for_cpu or not self._machine.visible
         if on_cpu or config.task.name == "plan" or config.task.options.get("url"):
             return Need(lock=self._lock() if timed else None)
         among = self._machine.candidates(count_gpus(config))
@@ -198,7 +198,7 @@ class SubmititSlurm(SubmititLocal):
     def need(self, config: Composed, *, timed: bool) -> Need:
         if config.task.options.get("url"):  # all trials time the same server
             return Need(lock=self._lock())
-        on_cpu = "cpu" in (config.device, config.hardware.device) or config.task.name == "plan"
+        on_cpu = config.asks_for_cpu or config.task.name == "plan"
         return Need(gpus=0 if on_cpu else count_gpus(config))
 
     def _reserve(self, need: Need) -> Reservation | None:
@@ -236,7 +236,7 @@ def _plugin(space: Space, folder: Path) -> Plugin:
 
 
 def _check_described(config: Composed) -> None:
-    if not config.hardware.gpu and "cpu" not in (config.device, config.hardware.device):
+    if not config.hardware.gpu and not config.asks_for_cpu:
         raise ConfigError(
             "hydra/launcher=submitit_slurm plans for other machines than this one; name their "
             "GPU, as in hardware=h100, or use device=cpu"

@@ -15,9 +15,9 @@ from rich.text import Text
 from framework.measure.endpoint import printable
 from framework.measure.results import Result
 from framework.measure.summary import figure, latency_target
+from framework.planner.hardware import GIB
 from framework.sweep.records import Ranking, Sweep, Trial
 
-GIB = 2**30
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from framework.config.compose import Composed
 from framework.config.convert import convert
 from framework.config.overrides import read_assignments
+from framework.config.values import Section
 from framework.errors import ConfigError
 from framework.files import check_distinct, write_json
 from framework.measure.accuracy import SCORING_SERVER, Examiner, Planner, Scoring
@@ -30,7 +31,7 @@ READ_WITH_URL = {"task", "workload", "slo", "seed", "output", "tp", "pp", "dp", 
 SLOW_ON_CPU_TOKENS = 50_000
 
 
-class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Options(Section, frozen=True, kw_only=True):
     url: str | None = None
     find_rate: bool = False
     accuracy: bool | None = None

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import uvloop
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 
 from framework.config.convert import convert
 from framework.config.schema import Config
+from framework.config.values import Section
 from framework.errors import ConfigError
 from framework.factory.nodes import plan_or_relay
 from framework.factory.service import Service
@@ -38,7 +39,7 @@ MODEL_KEYS = (
 LATER_KEYS = ("max_image_tokens", "reranker")  # only when set, so that older results resume
 
 
-class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Options(Section, frozen=True, kw_only=True):
     """All but `chat` apply to each request that does not set its own."""
 
     chat: bool | None = None

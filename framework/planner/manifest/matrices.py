@@ -61,7 +61,7 @@ class MatrixEntries(Entries[T]):
         by_row = {"fp8", "w8a8_int8", "w8a16"} & set(self._storage.formats)
         if by_row or not (shapes and projection.quantizable):  # a head may have its own kind
             shapes += [(outputs, 1), (outputs,), (1,), (), (1, 1)]
-        name = self._spelt(module, SCALES if self._block_scales else (SCALES[1], SCALES[0]))
+        name = self._spelt(module, SCALES if self._block_scales else SCALES[::-1])
         shape = tuple(self._entry(name).tensor.shape)
         types = (*SCALE_TYPES, "uint8") if self._block_scales else SCALE_TYPES
         yield self._expect(name, shape if shape in shapes else shapes[0], types)

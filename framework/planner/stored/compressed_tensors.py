@@ -79,9 +79,8 @@ def _form(group: Settings, packing: str | None) -> Form:
     scheme = "w8a16" if weight_only else None
     if (kind, strategy, size) == ("float", "group", MX_BLOCK):
         return NamedForm("mxfp8")
-    if (kind, strategy) == ("float", "block") and list(weights["block_structure"]) == [
-        FP8_BLOCK
-    ] * 2:
+    by_block = (kind, strategy) == ("float", "block")
+    if by_block and list(weights["block_structure"]) == [FP8_BLOCK, FP8_BLOCK]:
         return NamedForm("fp8_block", scheme)
     if strategy not in ("tensor", "channel"):
         refuse(f"scales its weights by {strategy} {weights.get('block_structure') or ''}".strip())
