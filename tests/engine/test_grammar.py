@@ -9,13 +9,11 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from framework.control import (
-    FlushCache,
-    Pause,
-    Resume,
-)
+from framework.arithmetic import cdiv
+from framework.control import FlushCache, Pause, Resume
 from framework.engine import mask_threads
-from framework.engine.grammar import COMPILE_THREADS, GrammarCompiler, Matcher, Vocabulary, _compile
+from framework.engine.grammar import COMPILE_THREADS, GrammarCompiler, _compile
+from framework.engine.matcher import Matcher, Vocabulary
 from framework.protocol import Abort, Grammar
 from tests.scheduler.paged_model import Rig
 
@@ -256,7 +254,7 @@ def test_a_token_outside_the_grammar_is_an_error(vocabulary, tokenizer):
 def test_masks_cover_the_models_vocabulary_and_allow_only_text(tokenizer_file, size):
     matcher = follow(regex("(?s).*"), Vocabulary(tokenizer_file, size))
     tokens = allowed(matcher)
-    assert len(matcher.mask) == 4 * -(-size // 32)
+    assert len(matcher.mask) == 4 * cdiv(size, 32)
     assert max(tokens) == min(size, TOKENS) - 1 and EOS not in tokens
 
 

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 from llguidance import LLMatcher
 
-from framework.engine.grammar import Vocabulary
+from framework.engine.matcher import Vocabulary
 from framework.errors import CheckpointError
 from framework.frontend.model import find_tokenizer
 from framework.frontend.tokenizer import Tokenizer

@@ -7,7 +7,8 @@ import re
 import pytest
 
 from framework.config.compose import built_in_catalog
-from framework.engine.grammar import Matcher, Vocabulary, _compile
+from framework.engine.grammar import _compile
+from framework.engine.matcher import Matcher, Vocabulary
 from framework.frontend.chat.dialect import Dialect
 from framework.frontend.chat.reply import ReplyFormat, ReplyParser
 from framework.frontend.chat.template import ChatTemplate

@@ -10,7 +10,8 @@ import pytest
 from msgspec import convert
 
 from framework.config.compose import built_in_catalog, compose
-from framework.engine.grammar import Matcher, Vocabulary, _compile
+from framework.engine.grammar import _compile
+from framework.engine.matcher import Matcher, Vocabulary
 from framework.errors import ConfigError
 from framework.frontend.chat.dialect import Dialect, check_parser_names
 from framework.frontend.chat.messages import Chat
