@@ -41,7 +41,7 @@ class Header(NamedTuple):
 
 def read_json(path: str | Path) -> dict[str, Any]:
     try:
-        values = json.loads(Path(path).read_bytes())  # from bytes, it tells the encoding and BOM
+        values = json.loads(Path(path).read_bytes())  # given bytes, json detects the encoding
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:

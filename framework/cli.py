@@ -53,7 +53,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _drop_output() -> None:
-    """Or Python would try to write it again as it exits, and print that failure."""
+    """Keep Python from flushing stdout again as it exits, and from printing that failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -95,7 +95,7 @@ def _run_task(command: "Command", is_job: bool) -> None:
 
 
 def _check_output(output: str | None) -> None:
-    """Before the task has spent minutes on its result."""
+    """Refuse a bad path now, before the task has spent minutes on its result."""
     if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
         raise ConfigError(f"output={output}: name a file in a folder that exists")
 

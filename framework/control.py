@@ -7,12 +7,13 @@ from msgspec import Struct
 Memory = Literal["kv_cache", "weights"]
 ExpertCounts = list[list[int]]  # [MoE layer][expert]: the tokens routed to it
 
+# Values of `watchdog_factor`.
 SLOW = 10.0
 UNTIMED = float("inf")  # as long as a disk or a trainer takes; a rank's death is still noticed
 
 
 class _Operation(Struct, frozen=True, tag=True):
-    patience: ClassVar[float] = 1.0  # times the watchdog's limit, while the ranks run it
+    watchdog_factor: ClassVar[float] = 1.0  # multiplies the watchdog's limit while the ranks run it
     forgets_prefixes: ClassVar[bool] = False
     needs_expert_parallelism: ClassVar[bool] = False
 
@@ -38,7 +39,7 @@ class StartProfile(_Operation, frozen=True):
 
 
 class StopProfile(_Operation, frozen=True):
-    patience = SLOW
+    watchdog_factor = SLOW
 
 
 class CountExperts(_Operation, frozen=True):
@@ -46,13 +47,13 @@ class CountExperts(_Operation, frozen=True):
 
 
 class PlaceExperts(_Operation, frozen=True):
-    patience, needs_expert_parallelism = SLOW, True
+    watchdog_factor, needs_expert_parallelism = SLOW, True
 
     counts: ExpertCounts
 
 
 class LoadAdapter(_Operation, frozen=True):
-    patience = SLOW
+    watchdog_factor = SLOW
 
     id: int  # never used again, since it is part of the prefix cache's key
     path: str
@@ -71,7 +72,7 @@ class TensorSpec(Struct, frozen=True, array_like=True):
 class CheckWeights(_Operation, frozen=True, kw_only=True):
     """An update: a checkpoint, tensors that a trainer will broadcast, or safetensors bytes."""
 
-    patience = UNTIMED
+    watchdog_factor = UNTIMED
 
     path: str = ""
     revision: str | None = None  # its commit on the hub, so that all nodes take the same
@@ -84,11 +85,11 @@ class CheckWeights(_Operation, frozen=True, kw_only=True):
 class ApplyWeights(_Operation, frozen=True):
     """Write what was checked last."""
 
-    patience, forgets_prefixes = UNTIMED, True
+    watchdog_factor, forgets_prefixes = UNTIMED, True
 
 
 class JoinTrainer(_Operation, frozen=True, kw_only=True):
-    patience = UNTIMED
+    watchdog_factor = UNTIMED
 
     name: str
     host: str
@@ -104,19 +105,19 @@ class LeaveTrainer(_Operation, frozen=True):
 
 
 class Sleep(_Operation, frozen=True):
-    patience, forgets_prefixes = UNTIMED, True
+    watchdog_factor, forgets_prefixes = UNTIMED, True
 
     memory: list[Memory]
 
 
 class Wake(_Operation, frozen=True):
-    patience = UNTIMED
+    watchdog_factor = UNTIMED
 
     memory: list[Memory]
 
 
 class CaptureGraphs(_Operation, frozen=True):
-    patience = SLOW
+    watchdog_factor = SLOW
 
 
 Operation = (

@@ -19,7 +19,7 @@ MARKED_ENCODINGS = {
 
 
 def read_as_utf8(path: str | Path, key: str) -> bytes:
-    """`key` is the config key that named the file. Bytes with no other mark are left unchecked."""
+    """`key` is the config key that named the file. Only UTF-16 and UTF-32 are converted."""
     try:
         data = Path(path).read_bytes()
         marked = (name for name, marks in MARKED_ENCODINGS.items() if data.startswith(marks))
@@ -48,7 +48,7 @@ def read_text(path: str, key: str) -> str:
 
 
 def read_jsonl(path: str, key: str) -> Iterator[tuple[str, Any]]:
-    """Each line's value, after the words that name that line in an error."""
+    """For each line: how an error names it, and its value."""
     for number, line in enumerate(read_text(path, key).split("\n"), 1):
         if line.strip():
             place = f"{key}={path}, line {number}"

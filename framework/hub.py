@@ -43,8 +43,8 @@ def cached(path: str, revision: str | None, patterns: list[str]) -> Path | None:
 
 @contextmanager
 def one_at_a_time(path: str) -> Iterator[None]:
-    """Among this node's processes. File locks do nothing on Lustre, GPFS and some NFS, so the
-    lock is the name of a socket, which also ends with its process."""
+    """A lock among this node's processes. File locks do nothing on Lustre, GPFS and some NFS, so
+    it is the name of an abstract socket, which is also freed when its process ends."""
     name = hashlib.sha256(f"{os.getuid()} {path}".encode()).hexdigest()
     with socket.socket(socket.AF_UNIX) as lock:
         with waiting():

@@ -63,7 +63,7 @@ def allow_many_connections() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Or glibc may give each layer's activations back, for the next layer to fault in again."""
+    """Keep glibc from unmapping a layer's activations, which the next would fault in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_TRIM_THRESHOLD, 256 << 20)
         mallopt(M_MMAP_THRESHOLD, 32 << 20)

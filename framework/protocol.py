@@ -99,7 +99,7 @@ class Submit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
         return (self.pooling,) if isinstance(self.pooling, str) else self.pooling or ()
 
     def prompt_keys(self) -> list[int]:
-        """What the prefix cache knows each position by. No token has an image's top bit."""
+        """The prefix cache's key for each position. Only an image's keys have the top bit set."""
         keys = self.prompt.copy()
         for image in self.images:
             words = [word | 1 << 63 for word in struct.unpack("<4Q", image.digest)]

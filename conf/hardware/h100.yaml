@@ -1,4 +1,4 @@
-# The SXM card. Rates are what large copies and products reach; the 8-bit one is assumed.
+# The SXM card. Rates are what large copies and GEMMs reach; the 8-bit one is assumed.
 device: cuda
 gpu:
   name: H100 80GB HBM3

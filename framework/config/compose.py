@@ -87,7 +87,7 @@ def built_in_catalog() -> Catalog:
 
 
 def _own_keys_apart(group: str, values: Tree) -> Tree:
-    """Only an option from outside may have any, so a typo in one of ours is named at once."""
+    """Move a plugin's own keys under `options`. Ours have none, so a typo is named at once."""
     target = values.get("_target_")
     if group not in OPEN_GROUPS or not target or str(target).startswith("framework."):
         return values

@@ -89,7 +89,7 @@ class HydraKeys:
             return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
     def choice(self, group: str) -> str:
-        """By its class, since a user's own option may extend one of Hydra's."""
+        """The group's plugin, told by its class: a user's own option may extend one of Hydra's."""
         if (target := self.get(f"{filled_by(group)}._target_")) is None:
             return "basic"
         for option, (name, _) in PLUGINS[group].items():

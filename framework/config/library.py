@@ -76,7 +76,7 @@ class Library:
         self._cached = CachingConfigRepository(self.repository)
 
     def overlays(self, assignments: Sequence[Assignment]) -> list[Assignment]:
-        """Those that choose from a group other than ours, as +experiment=name does."""
+        """The assignments that choose from a group other than ours, as +experiment=name does."""
         return [
             each
             for each in assignments
@@ -87,7 +87,7 @@ class Library:
         ]
 
     def has_users_files(self, overlays: Sequence[Assignment]) -> bool:
-        """Only these can set Hydra's own keys, whose defaults take time to load."""
+        """Only such files can set Hydra's own keys, whose defaults take time to load."""
         return bool(overlays) or len(self.folders) > 1
 
     def options(self, group: str) -> list[str]:
@@ -106,7 +106,7 @@ class Library:
         raise ConfigError(f"{group}={option} is not an option; {hint}options: {', '.join(options)}")
 
     def compose(self, choices: Mapping[str, str], overlays: Sequence[Assignment] = ()) -> Files:
-        """The primary config with these options, each group's under `name`."""
+        """The primary config with these options. Each option's name goes under `<group>.name`."""
         for group, option in choices.items():
             self.file(group, option)  # for its hint
         for each in overlays:

@@ -98,7 +98,7 @@ def _as_text(value: Any) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """A value or a whole tree, such that it reads back from YAML as it is."""
+    """Escape ${...} in a value or a whole tree, so that it reads back from YAML unchanged."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -17,7 +17,7 @@ from framework.errors import ConfigError
 
 
 def print_or_read(arguments: Sequence[str]) -> Command | None:
-    """The command, unless all that it asks for has now been printed."""
+    """Answer a command that only prints, and return None. Return any other, to be run."""
     if pasted := read_pasted(arguments):
         translation = translate(pasted)
         print(translation.command, flush=True)

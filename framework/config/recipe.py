@@ -17,7 +17,7 @@ class Recipe:
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key
 
     def choose(self, group: str, option: str) -> None:
-        """Values meant for the earlier option go with it: its model.path is another model."""
+        """Also drop the earlier option's values: its model.path would name another model."""
         self.choices[group] = option
         self.values = {k: v for k, v in self.values.items() if not k.startswith(f"{group}.")}
 

@@ -31,7 +31,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class _Ordering:
-    """The lead's executor, whose launches its followers make too."""
+    """Wraps the lead's executor, and orders the followers to make the same launches."""
 
     def __init__(self, executor: Executor, world: World) -> None:
         self._executor, self._world = executor, world

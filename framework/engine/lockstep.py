@@ -17,7 +17,7 @@ class Peers(Protocol):
 
 
 class LockstepEngine(Engine):
-    """Every turn holds one meeting, whatever this rank has to do, and nothing else waits for
+    """Every turn has one all-gather, whatever this rank has to do, and nothing else waits for
     a peer. So the ranks cannot disagree about the next collective."""
 
     def __init__(self, peers: Peers, *rest: Any, **options: Any) -> None:
@@ -59,5 +59,5 @@ class LockstepEngine(Engine):
         """It runs once every rank has heard of it. Until then, the loop goes on stepping."""
         self._controls.append(command)
 
-    def _patience(self) -> float:
-        return 0.0 if self._stepping else min(super()._patience(), IDLE_POLL_SECONDS)
+    def _receive_timeout(self) -> float:
+        return 0.0 if self._stepping else min(super()._receive_timeout(), IDLE_POLL_SECONDS)

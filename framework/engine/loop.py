@@ -82,8 +82,9 @@ class Engine:
         if not batch.constraints:
             self._in_flight.append((batch, self._executor.sample({})))
             return
-        # A mask depends on the token before it, and is made while the forward pass runs. A reply's
-        # first needs none, and in a pipeline that token came back before the step was scheduled.
+        # A mask needs the token before it, so earlier steps are awaited while this forward pass
+        # runs. There is no wait for a reply's first mask, nor in a pipeline, where that token came
+        # back before the step was scheduled.
         waits = self._scheduler.stages == 1 and any(
             ahead.constraints for ahead, _ in self._in_flight
         )
@@ -136,8 +137,7 @@ class Engine:
     def _compiling(self) -> bool:
         return self._grammars is not None and self._grammars.busy
 
-    def _patience(self) -> float:
-        """How long to wait for a command."""
+    def _receive_timeout(self) -> float:
         if not self._paused and not self._scheduler.idle:
             return 0.0
         if self._compiling:
@@ -146,7 +146,7 @@ class Engine:
 
     def _receive(self) -> bool:
         """Take commands and compiled grammars, waiting if nothing can run. True if any came."""
-        commands = self._channel.receive(self._patience())
+        commands = self._channel.receive(self._receive_timeout())
         for command in commands:
             if isinstance(command, Submit):
                 self._submit(command)

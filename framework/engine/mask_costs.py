@@ -15,7 +15,7 @@ def usual_mask_seconds(vocabulary: int) -> float:
 
 @dataclass(eq=False)
 class Account:
-    """One call's, shared by its sequences."""
+    """One call's limit on mask time, which its sequences share."""
 
     costs: "MaskCosts"
     limit_seconds: float
@@ -41,6 +41,6 @@ class MaskCosts:
         with self._lock:
             self._spent[account] += seconds
             if sum(self._spent.values()) > account.limit_seconds:
-                dearest = max(self._spent, key=self._spent.__getitem__)
-                dearest.overdrawn = True
-                del self._spent[dearest]
+                slowest = max(self._spent, key=self._spent.__getitem__)
+                slowest.overdrawn = True
+                del self._spent[slowest]

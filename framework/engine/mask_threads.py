@@ -9,7 +9,7 @@ MOST_THREADS = 6  # llguidance gives up the GIL, but a tenth of a mask's work st
 # Below these, for one mask and for all of them, waking a thread takes longer than it saves.
 LEAST_SECONDS, LEAST_TOTAL_SECONDS = 40e-6, 1e-3
 
-Path = tuple[Constraint, list[int]]  # a grammar, and the tokens that it may be about to take
+Lookahead = tuple[Constraint, list[int]]  # a grammar, and the tokens that it may be about to take
 
 
 class MaskThreads:
@@ -17,9 +17,9 @@ class MaskThreads:
         self._count = min(MOST_THREADS, len(os.sched_getaffinity(0)))
         self._pool = ThreadPoolExecutor(self._count, thread_name_prefix="masks")
 
-    def prepare(self, paths: list[Path]) -> None:
-        """Make the slow masks along these paths. Their constraints keep them for when they are
-        asked, and make the others then."""
+    def prepare(self, paths: list[Lookahead]) -> None:
+        """Make the slow masks ahead of time. Each constraint keeps those made here, and makes the
+        rest when asked for them."""
         slow = [path for path in paths if path[0].seconds > LEAST_SECONDS]
         total = sum(constraint.seconds * len(tokens) for constraint, tokens in slow)
         count = min(self._count, len(slow))
@@ -30,6 +30,6 @@ class MaskThreads:
                 other.result()
 
 
-def _follow(paths: list[Path]) -> None:
+def _follow(paths: list[Lookahead]) -> None:
     for constraint, tokens in paths:
         constraint.masks_along(tokens)

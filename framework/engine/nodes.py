@@ -74,7 +74,7 @@ class OtherNodes:
         self._connections[rank // self._share].send(rank, command)
 
     def close(self, farewell: Failed) -> None:
-        """The others end with its status."""
+        """The other nodes exit with the status of `farewell`."""
         if self._server:
             self._server.close()
         for connection in self._connections.values():

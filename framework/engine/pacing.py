@@ -10,7 +10,7 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.005  # seconds
 
 
 class Pacer:
-    """Of the time that the host would spend waiting for the device, it spends half beforehand."""
+    """Sleeps before scheduling, for half the time that the host would wait for the device."""
 
     def __init__(self) -> None:
         self._spare: deque[float] = deque(maxlen=TURNS)  # seconds in each of the last turns

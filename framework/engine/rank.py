@@ -45,7 +45,7 @@ def run_rank(build: Build) -> NoReturn:
     try:
         die_with_parent(parent)
     except SystemExit:
-        shutil.rmtree(folder, ignore_errors=True)  # the parent would have, once we had connected
+        shutil.rmtree(folder, ignore_errors=True)  # the dead parent cannot
         raise
     configure_logging()
     channel = RankEnd(folder)

@@ -34,8 +34,8 @@ def reporting_waits(send: Callable[[Waiting], None], seconds: float) -> Iterator
 
 
 class Activity:
-    """Whether a process or its children compute, read, write or map memory. It is read from the
-    system, since a rank's own threads go on while its load hangs, and stop while it imports."""
+    """Whether a process or its children compute, read, write or map memory. The system is asked,
+    since a heartbeat thread would go on while a load hangs, and would stop during an import."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid

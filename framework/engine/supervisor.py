@@ -178,9 +178,9 @@ class Supervisor:
         self._watch()
 
     def _silence(self) -> float | None:
-        """Of the quietest lead, if that is too long."""
-        patience = max((each.operation.patience for each in self._controls.values()), default=1)
-        limit = self._plan.scheduler.watchdog_seconds * patience
+        """Seconds since the quietest lead was heard, or None if that is within the limit."""
+        factors = (each.operation.watchdog_factor for each in self._controls.values())
+        limit = self._plan.scheduler.watchdog_seconds * max(factors, default=1)
         silence = time.monotonic() - min(self._last_heard.values())
         return silence if silence >= limit else None
 

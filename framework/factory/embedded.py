@@ -1,4 +1,4 @@
-"""A service on a thread of its own, so that its host program needs no event loop, or has one."""
+"""A service on a thread of its own, so that it works whether or not its host has an event loop."""
 
 import asyncio
 import concurrent.futures

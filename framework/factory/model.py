@@ -138,7 +138,7 @@ def _feature_hooks(
         yield ImagePositions(tower, buffers)
     if tower and tower.bidirectional:
         yield BidirectionalImages(buffers)
-    # The others read or change every token's last block.
+    # These features read or change the last block's result for every token.
     parallel = plan.parallel
     others = plan.lora or plan.speculation or parallel.pp > 1 or parallel.expert_parallel
     if model.ends_by_rows and not others:

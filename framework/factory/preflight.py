@@ -1,4 +1,4 @@
-"""What a start would find wrong later than the planner, found before anything starts."""
+"""The checks that a start makes after planning, run ahead for task=plan and for sweeps."""
 
 from framework.config.schema import Config
 from framework.planner.manifest.headers import check_files

@@ -29,7 +29,7 @@ _UNSHARED_MATCH_SECONDS = 2.0  # a slow grammar delays only its own program
 
 
 class Service:
-    """`shared` says that callers compete, so that the size of calls and queue is bounded."""
+    """A `shared` service has competing callers, so it bounds the queue and each call's size."""
 
     def __init__(
         self, config: Config, plan: Plan, *, shared: bool, link: EngineLink | None = None
@@ -62,8 +62,8 @@ class Service:
         limits, max_queued = config.server.limits, config.scheduler.max_queued
         if not self._shared:
             lifted = dict.fromkeys(_WHOLE_CALL_LIMITS, sys.maxsize)
-            patience = limits.match_seconds or _UNSHARED_MATCH_SECONDS
-            limits = structs.replace(limits, match_seconds=patience, **lifted)
+            seconds = limits.match_seconds or _UNSHARED_MATCH_SECONDS
+            limits = structs.replace(limits, match_seconds=seconds, **lifted)
         self._frontend = Frontend(
             self._link,
             model,

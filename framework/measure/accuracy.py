@@ -35,8 +35,10 @@ Planner = Callable[[Composed], Plan]  # a sweep may plan for another machine
 SAMPLE = Path(__file__).with_name("sample.txt")
 SCORING_SERVER = {"server.limits.logprobs": TOP_TOKENS}
 # The reference is the checkpoint as it is stored, with nothing chosen that could cost accuracy.
-PLAIN = dict.fromkeys(("quant", "attention", "moe", "dtype", "cache.dtype"), "auto")
-PLAIN |= dict.fromkeys(("speculative", "lora"), "none")  # they take memory, and change no score
+REFERENCE_KEYS = dict.fromkeys(("quant", "attention", "moe", "dtype", "cache.dtype"), "auto")
+REFERENCE_KEYS |= dict.fromkeys(
+    ("speculative", "lora"), "none"
+)  # they take memory, and change no score
 # Parts of a plan that change no score, so configs that differ in them share a reference.
 NEUTRAL = (
     "reasons",
@@ -57,7 +59,7 @@ class Scoring(Section, frozen=True, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] = 32768
 
 
-class Examiner:
+class Evaluator:
     """Making one checks the text and both configs, before any model is loaded."""
 
     def __init__(
@@ -83,11 +85,11 @@ class Examiner:
         self._windows = windows[0]
         self._scores: Scores | None = None
 
-    def examine(self, endpoint: Endpoint) -> None:
-        """`endpoint` serves the config with SCORING_SERVER."""
+    def score(self, endpoint: Endpoint) -> None:
+        """`endpoint` must serve the config with SCORING_SERVER."""
         self._scores = self._score(endpoint, self._plan)
 
-    def verdict(self) -> Accuracy:
+    def accuracy(self) -> Accuracy:
         """Call it once the config's own server has ended: the reference needs its memory."""
         assert self._scores
         return compare(self._scores, self._reference_scores(self._scores))
@@ -122,7 +124,7 @@ def plan_reference(
     if changes is None:
         return None
     try:
-        values = {"task": "serve"} | PLAIN | dict(leaves(changes))
+        values = {"task": "serve"} | REFERENCE_KEYS | dict(leaves(changes))
         reference = config.origin.changed(values).compose()
         return reference, planner(reference)
     except ConfigError as error:

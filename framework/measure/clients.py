@@ -64,7 +64,7 @@ def send(
     clients: int,
     arrivals: Sequence[float] | None = None,
 ) -> list[Timing]:
-    """In a closed loop of `clients`, or with `arrivals` on time, however many are in flight."""
+    """Send in a closed loop of `clients`, or at the `arrivals` however many are in flight."""
     allow_many_connections()
     streamed = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     bodies = (msgspec.json.encode(streamed | each.fields) for each in requests)

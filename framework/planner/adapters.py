@@ -41,7 +41,7 @@ def slot_rank(plan: LoraPlan) -> int:
 
 
 def slot_values(plan: LoraPlan, architecture: Architecture, shard: Shard) -> int:
-    """Of all slots on one rank."""
+    """The values that all slots hold on one rank."""
     sides = sum(
         len(rows) + len(projection.columns(shard))
         for projection in adaptable(architecture)

@@ -40,5 +40,5 @@ def _why_not(config: Config, plan: ParallelPlan, hardware: Hardware, ops: Backen
     if hardware.ranks_on_node(plan.ranks) % plan.tp:
         return f"needs each group of tp={plan.tp} ranks on one node"
     if config.deterministic:
-        return "rounds otherwise than the NCCL of large steps, which deterministic=true forbids"
+        return "rounds differently from NCCL in large steps, which deterministic=true forbids"
     return None

@@ -17,7 +17,7 @@ from framework.planner.libraries import FLASHINFER, TRITON_KERNELS, Library
 from framework.planner.plan import AS_CONFIGURED, UNQUANTIZED, Backend, ParallelPlan, Quantization
 
 NVFP4_W4A4 = "nvfp4 quant.scheme=w4a4"
-OTHER_KERNELS = {  # than those of the format's first scheme
+OTHER_KERNELS = {  # schemes that do not run on the kernels of their format's first
     Nvfp4Blackwell.implementation: " quant.scheme=w4a4",
     Fp8Weights.implementation: " quant.scheme=w8a16",
 }

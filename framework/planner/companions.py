@@ -34,7 +34,7 @@ def read_companions(path: str, folder: Path, config: dict[str, Any]) -> dict[str
 
 
 def as_running(values: dict[str, Any], running: dict[str, Any]) -> dict[str, Any]:
-    """A weight update's config. A trainer seldom saves these files, and cannot change them."""
+    """Give an update's config the running model's companions, which a trainer seldom saves."""
     kept = {key: running[key] for key in (PROCESSOR, MODULES) if key in running}
     return values | kept | ({} if running.get(TOWER) else {TOWER: None})
 

@@ -30,7 +30,7 @@ class Format:
     needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
     narrow_gemms: ClassVar[bool] = False  # activations are quantised too, so they run faster
     pipelined: ClassVar[bool] = False  # its GEMMs have a pipelined kernel for Hopper
-    widens: ClassVar[bool] = False  # a large step has one dense matrix at a time in 16 bits
+    widens: ClassVar[bool] = False  # a large step dequantises one dense matrix at a time
     holds_head: ClassVar[bool] = True  # its GEMMs can return float32
     remark: ClassVar[str] = ""  # for the plan
     schemes: ClassVar[dict[str, type["Format"]]] = {}  # by `quant.scheme`; the first is the default

@@ -84,7 +84,7 @@ def why_unusable(counts: ExpertCounts, architecture: Architecture) -> str | None
 def read_counts(path: str, architecture: Architecture) -> ExpertCounts:
     key = f"parallel.expert_counts={path}"
     try:
-        saved = json.loads(Path(path).expanduser().read_bytes())  # it tells the encoding and BOM
+        saved = json.loads(Path(path).expanduser().read_bytes())  # json detects the encoding
         counts = msgspec.convert(saved, CountsFile, strict=False).counts  # 7.0 is 7
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         cause = getattr(error, "strerror", None) or error

@@ -67,7 +67,7 @@ class Quantization(Struct, frozen=True, kw_only=True):
     mixed: tuple[tuple[str, Backend], ...] = ()  # the same, for those stored in another format
     prefix: str = DECODER  # of those names
     modules: tuple[tuple[str, Backend], ...] = ()  # the user's patterns, with their formats
-    head: Backend = PLAIN  # which `name` does not reach
+    head: Backend = PLAIN  # the format of lm_head, to which `name` does not apply
 
     @property
     def formats(self) -> list[Backend]:
@@ -81,6 +81,7 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return self.format_named(projection.name) if projection.quantizable else PLAIN
 
     def rounds(self, shard: TableShard) -> bool:
+        """Whether the table is held in FP8."""
         return self.format_named(shard.table).name != UNQUANTIZED
 
     def format_named(self, module: str) -> Backend:
@@ -103,7 +104,7 @@ class CacheGroupPlan(Struct, frozen=True):
     window: int = 0
 
     def most_blocks(self, positions: int, chunk: int, page_size: int) -> int:
-        """That a request holds at once, while it computes `chunk` tokens a step."""
+        """The most that a request holds at once, while it computes `chunk` tokens a step."""
         if self.kind == "state":
             return 1
         blocks = cdiv(positions, page_size)
@@ -190,7 +191,7 @@ class SpeculationPlan(Struct, frozen=True, kw_only=True):
     own_embedding: bool = False  # whether that checkpoint has one
     # Estimates, in steps of one token: a draft pass, and steps of 1, 2, 4, ... tokens.
     draft_cost: float = 0.0
-    one_pass: bool = False  # for a draft of any length; otherwise one for each token
+    one_pass: bool = False  # one pass makes a whole draft; otherwise each token takes one
     step_costs: tuple[float, ...] = ()
 
     def draft(self, model: Architecture) -> DraftSpec | None:
@@ -204,7 +205,7 @@ class SpeculationPlan(Struct, frozen=True, kw_only=True):
 
 class ImagePlan(Struct, frozen=True, kw_only=True):
     max_tokens: int | None  # to which a picture is shrunk; None: as its processor says
-    pass_tokens: int  # of those that the tower takes at once
+    pass_tokens: int  # the most image tokens in one pass of the tower
     cache_tokens: int
     workspace_bytes: int  # of such a pass, by an estimate
     held_bytes: int  # by the cache, and by a step's features
@@ -322,6 +323,6 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def max_decodes(self) -> int:
-        """In one step. Each draft token is verified as a decode of its own."""
+        """The most in one step. Each draft token is verified as a decode of its own."""
         drafted = self.speculation.step_tokens if self.speculation else 0
         return self.scheduler.max_running + drafted

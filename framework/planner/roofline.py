@@ -54,13 +54,13 @@ class StepTimes:
         return max(read, compute)
 
     def cache_reads(self, context: int) -> list[float]:
-        """Of one decode, for each cache."""
+        """Seconds for one decode, in each cache."""
         dtype, fp8 = self._plan.dtype, self._plan.cache.fp8
         caches = self._model.caches(self._shard).values()
         return [cache.decode_bytes(context, dtype, fp8) / self._bandwidth for cache in caches]
 
     def attention(self, context: int) -> float:
-        """Of one prompt token that follows `context` others."""
+        """Seconds for one prompt token that follows `context` others."""
         costs = (block.branch.cost(self._shard, context) for block in self._model.blocks)
         return sum(cost.flops for cost in costs) / self._wide
 

@@ -116,7 +116,7 @@ def find_source(config: Config, *, trust_preset: bool) -> Source:
 
 
 def _why_no_tower(architecture: Architecture, folder: Path) -> str | None:
-    """Such a checkpoint still serves text."""
+    """Why the checkpoint's tower cannot run. Such a checkpoint still serves text."""
     if not (architecture.tower and (names := stored_tensors(folder))):
         return None
     if not (own := list(filter(re.compile(architecture.tower.names).fullmatch, names))):

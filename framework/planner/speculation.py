@@ -136,8 +136,8 @@ def _check_split(draft: DraftSpec, ranks: int, key: str) -> None:
 
 
 def _bytes_read(layout: Layout, steps: list[int], peers: int) -> list[float]:
-    """By a step of each size, when tokens hit experts uniformly. So many `peers` each bring such
-    a step, and share the experts."""
+    """The bytes that a step of each size reads, if tokens hit experts uniformly. `peers` ranks
+    each run such a step, and share the experts."""
     architecture, reads = replace(layout.architecture, tower=None), [0.0] * len(steps)
     for weight, moe in distinct_weights(architecture):
         if weight == architecture.embedding != architecture.head:

@@ -35,7 +35,7 @@ class Storage(Struct, frozen=True):
 
     @property
     def integer_suffixes(self) -> tuple[str, str, str, str]:
-        """Of the codes, the scales, the zero points and the inputs' groups."""
+        """The names of the codes, the scales, the zero points and the inputs' groups."""
         if self.packer == "compressed-tensors":
             return "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"
         return "qweight", "scales", "qzeros", "g_idx"

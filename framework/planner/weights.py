@@ -56,7 +56,7 @@ class Layout:
         return self.format_of(weight).part_bytes(rows, columns, weight.inputs, value_bytes) + bias
 
     def widened_bytes(self, tp: int) -> int:
-        """The largest dense matrix that a step decodes whole, taken to be one of a fused pair."""
+        """The largest dense matrix that a step dequantises whole, doubled for a fused pair."""
         sizes = (
             len(weight.rows(Shard(0, tp))) * len(weight.columns(Shard(0, tp)))
             for weight, moe in distinct_weights(self.architecture)

@@ -23,7 +23,7 @@ class Paged:
     recurrent: ClassVar[bool] = False
     attended: ClassVar[bool] = True  # by an attention backend
 
-    heads: int  # that read it
+    heads: int  # query heads
     kv_heads: int
     head_dim: int  # the latent's width under MLA
     window: int | None = None
@@ -34,7 +34,7 @@ class Paged:
 
     @property
     def planes(self) -> int:
-        """Keys and values, or one line for both: the planes share a table, and so a width."""
+        """One each for keys and values, or one for both, since planes must be equally wide."""
         return 1 if self.latent or self.value_dim else 2
 
     @property
@@ -46,7 +46,7 @@ class Paged:
         return self.planes * self.kv_heads * self.width
 
     def lines(self, tokens: int) -> int:
-        """How many a page of so many tokens holds."""
+        """The lines in a page of `tokens` tokens."""
         return tokens
 
     def piece_bytes(self, page_size: int, dtype: str, fp8: bool) -> list[int]:

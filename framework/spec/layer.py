@@ -24,7 +24,7 @@ class LayerSpec(ABC):
     layer: ClassVar[str]  # the dotted name of its `Layer`, which only the ranks import
     capturable: ClassVar[bool] = True  # in a CUDA graph
     verifies_drafts: ClassVar[bool] = False  # with a `State`: its layer implements `accept`
-    batch_invariant: ClassVar[bool] = False  # with a `State`: under `deterministic=true` it is
+    batch_invariant: ClassVar[bool] = False  # with a `State`: it can run `deterministic=true`
     # Whether a checkpoint may quantise only some of the `fused` matrices. None is then quantised.
     may_mix_formats: ClassVar[bool] = False
     reduces: ClassVar[bool] = False  # its layer sums over the ranks itself
@@ -57,7 +57,7 @@ class LayerSpec(ABC):
         return ()
 
     def distinct_weights(self) -> Iterator[tuple[Weight, Any]]:
-        """Each weight with None; but one expert's stand for all, each paired with its `Moe`."""
+        """Pairs of a weight and None. A MoE layer lists one expert, paired with its `Moe`."""
         return ((weight, None) for weight in self.weights())
 
     @property
@@ -80,7 +80,7 @@ class LayerSpec(ABC):
 
     @property
     def mechanisms(self) -> set[str]:
-        """What its backend must declare, since one that ignored it would give wrong answers."""
+        """What its backend must declare. A backend that ignored one would give wrong answers."""
         return set()
 
     @property

@@ -83,7 +83,7 @@ class Projection:
 @dataclass(frozen=True, slots=True)
 class TableShard(Projection):
     """Some of a large table's rows, which are looked up. A quantised model holds them in FP8 with a
-    scale for each row, whatever its format. As stored, one scale may serve all shards."""
+    scale for each row, whatever its format. A checkpoint may store one scale for all shards."""
 
     @property
     def table(self) -> str:
@@ -110,7 +110,7 @@ class Vector:
     sections: tuple[int, ...] = ()  # each is split over the ranks; none: whole on every rank
     taps: int | None = None  # of a depthwise convolution's weight
     dims: tuple[int, ...] | None = None  # of a table, which is kept whole and in the model's dtype
-    wide: bool = False  # that table takes four bytes a value instead; `integers` without one, eight
+    wide: bool = False  # with `dims`, 4 bytes a value instead; without, `integers` take 8
     dilation: int = 1  # a dilated convolution is held as a longer one, with zeros between its taps
 
     @property

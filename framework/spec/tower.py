@@ -84,7 +84,7 @@ class Tower(ABC):
     @property
     @abstractmethod
     def most_tokens(self) -> int:
-        """Of one tile."""
+        """The most tokens of one tile."""
 
     @property
     @abstractmethod
@@ -93,12 +93,12 @@ class Tower(ABC):
 
     @property
     def least_tokens(self) -> int:
-        """To which a picture can shrink."""
+        """The fewest tokens to which a picture can shrink."""
         return 1
 
     @property
     def deepstack(self) -> int:
-        """So many of the decoder's first layers get further features added to their outputs."""
+        """How many of the decoder's first layers get further features added to their outputs."""
         return 0
 
     @property

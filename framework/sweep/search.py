@@ -66,7 +66,7 @@ def _check(space: Space) -> None:
 
 
 def _for_optuna(space: Space, axis: Assignment) -> str:
-    """It knows no groups, so it cannot expand glob()."""
+    """Optuna knows no groups, so it cannot expand glob()."""
     if isinstance(axis.parse().value(), Glob):
         return f"{axis.key}=choice({','.join(space.values(axis))})"
     return f"{axis.key}={axis.text}"

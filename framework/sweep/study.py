@@ -23,7 +23,7 @@ from framework.sweep.report import as_html
 from framework.sweep.search import Search
 from framework.sweep.space import Cell, Space
 from framework.sweep.table import as_csv, print_tables
-from framework.sweep.trials import Entry, Runner
+from framework.sweep.trials import Entry, TrialRunner
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Study:
         self._space, self._task = space, task
         self.folder = space.folder or space.default_folder(task)
         self.launcher = make_launcher(space, self.folder)
-        self._runner = Runner(space, self.folder, self.launcher)
+        self._runner = TrialRunner(space, self.folder, self.launcher)
         self._entries: list[Entry] = []
 
     def run_grid(self, cells: list[Cell]) -> None:
@@ -119,7 +119,7 @@ class Study:
         return entry
 
     def _objective(self, entry: Entry) -> float:
-        """A cell that is of no use gets the worst there is."""
+        """A cell that failed, or misses an accuracy limit, gets the worst value."""
         runs = entry.trial.runs
         if not (entry.config and runs) or accuracy_fault(runs[0].accuracy, entry.config.slo):
             return 0.0 if self._task == "bench" else math.inf

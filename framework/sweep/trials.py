@@ -22,7 +22,7 @@ from framework.config.tree import leaves
 from framework.errors import ConfigError, PartitaError
 from framework.factory.preflight import check_start
 from framework.files import check_distinct
-from framework.measure.accuracy import Examiner, Planner, Scoring, plan_reference
+from framework.measure.accuracy import Evaluator, Planner, Scoring, plan_reference
 from framework.measure.endpoint import printable
 from framework.measure.identity import digest, stamp
 from framework.planner.plan import Checkpoint, Plan
@@ -54,7 +54,7 @@ class Entry:
     config: Composed | None = None  # None: it did not compose
 
 
-class Runner:
+class TrialRunner:
     def __init__(self, space: Space, folder: Path, launcher: Launcher) -> None:
         self._space, self._folder, self._launcher = space, folder / "trials", launcher
         self._seconds = space.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
@@ -135,7 +135,7 @@ class Runner:
         logger.error("Trial %d, %s, has status %s: %s", trial.number, *_shown(trial))
 
     def _file(self, trial: Trial, suffix: str) -> Path:
-        """Of the trial's next run."""
+        """The file of the trial's next run."""
         return self._folder / f"{trial.id}-{len(trial.runs) + 1}{suffix}"
 
 
@@ -148,7 +148,7 @@ def _check(config: Composed, planner: Planner) -> tuple[Composed, Plan | None]:
     if config.task.name == "eval":
         check_distinct(config.output, config.input)
         check_start(config, plan := planner(config))
-        Examiner(config, plan, convert(config.task.options, Scoring, "task"), planner)
+        Evaluator(config, plan, convert(config.task.options, Scoring, "task"), planner)
         return config, plan
     benchmark = Benchmark(config, planner)
     options, own = config.task.options, benchmark.plan
@@ -160,10 +160,10 @@ def _check(config: Composed, planner: Planner) -> tuple[Composed, Plan | None]:
 
 
 def _with_accuracy(config: Composed, plan: Plan, planner: Planner) -> Composed:
-    """As much of it as can be had. Nobody asked for it by name, so it skips no cell."""
+    """Measure as much accuracy as is possible. The user did not ask, so no cell is skipped."""
     changes: dict[str, Any] = {"task.accuracy": True}
     try:
-        Examiner(config, plan, Scoring(reference=None), planner)
+        Evaluator(config, plan, Scoring(reference=None), planner)
     except ConfigError as error:
         logger.info("Accuracy is left out: %s", error)
         return config

@@ -13,7 +13,7 @@ from framework.config.overrides import read_assignments
 from framework.config.values import Section
 from framework.errors import ConfigError
 from framework.files import check_distinct, write_json
-from framework.measure.accuracy import SCORING_SERVER, Examiner, Planner, Scoring
+from framework.measure.accuracy import SCORING_SERVER, Evaluator, Planner, Scoring
 from framework.measure.endpoint import Endpoint
 from framework.measure.launch import serve
 from framework.measure.machine import count_gpus, describe_machine, gpu_bytes_in_use, resident_bytes
@@ -61,7 +61,7 @@ class Benchmark:
             raise ConfigError(
                 "task.accuracy=false contradicts input, task.reference or an accuracy limit in slo"
             )
-        self._examiner = None
+        self._evaluator = None
         if options.url is not None:
             if implied or options.accuracy:
                 raise ConfigError("accuracy cannot be measured through task.url; use task=eval")
@@ -76,7 +76,7 @@ class Benchmark:
         self._workload = Workload(config.workload, config.seed, vocabulary, config.lora.adapters)
         self._workload.check_fits(plan.max_len)
         if implied or options.accuracy:
-            self._examiner = Examiner(config, plan, Scoring(reference=options.reference), planner)
+            self._evaluator = Evaluator(config, plan, Scoring(reference=options.reference), planner)
 
     def run(self) -> Result:
         if self.plan:
@@ -86,7 +86,7 @@ class Benchmark:
         return structs.replace(result, gpus=count_gpus(self._config))
 
     def _run_own(self, plan: Plan) -> Result:
-        config, examiner = self._config, self._examiner
+        config, evaluator = self._config, self._evaluator
         hardware, gpus = describe_machine(config, plan)
         workload = config.workload
         tokens = (workload.requests or 0) * ((workload.prompt_tokens or 0) + workload.output_tokens)
@@ -96,7 +96,7 @@ class Benchmark:
                 "workload.prompt_tokens and workload.output_tokens"
             )
         others = gpu_bytes_in_use() if plan.device == "cuda" else None
-        with serve(config.origin, SCORING_SERVER if examiner else {}) as server:
+        with serve(config.origin, SCORING_SERVER if evaluator else {}) as server:
             result = structs.replace(
                 self._time(server.endpoint),
                 hardware=hardware,
@@ -105,9 +105,9 @@ class Benchmark:
                 gpu_memory_bytes=None if others is None else max(gpu_bytes_in_use() - others, 0),
                 host_memory_bytes=resident_bytes(server.pid),
             )
-            if examiner:
-                examiner.examine(server.endpoint)
-        return structs.replace(result, accuracy=examiner.verdict() if examiner else None)
+            if evaluator:
+                evaluator.score(server.endpoint)
+        return structs.replace(result, accuracy=evaluator.accuracy() if evaluator else None)
 
     def _time(self, endpoint: Endpoint) -> Result:
         config = self._config

@@ -1,4 +1,4 @@
-"""task=generate: answer one `prompt`, or every request in the JSONL file `input`."""
+"""`task=generate`: answer one `prompt`, or every request in the JSONL file `input`."""
 
 import sys
 from pathlib import Path

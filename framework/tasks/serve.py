@@ -1,4 +1,4 @@
-"""task=serve: bind, start the ranks, answer, and drain on SIGTERM."""
+"""`task=serve`: bind, start the ranks, answer, and drain on SIGTERM."""
 
 import asyncio
 import contextlib

@@ -1,10 +1,4 @@
-from framework.control import (
-    FlushCache,
-    Pause,
-    Resume,
-    StartProfile,
-    StopProfile,
-)
+from framework.control import FlushCache, Pause, Resume, StartProfile, StopProfile
 from framework.protocol import Abort, Grammar, Progress, Reply
 from tests.scheduler.paged_model import Rig
 

@@ -2,13 +2,13 @@ from framework.engine.mask_costs import MaskCosts
 from framework.protocol import MaskBudget
 
 
-def test_the_dearest_call_of_a_slow_step_fails_and_no_other():
+def test_the_slowest_call_of_a_slow_step_fails_and_no_other():
     costs = MaskCosts()
-    cheap, dear = (costs.account(MaskBudget(call, 0.1)) for call in range(2))
+    cheap, slow = (costs.account(MaskBudget(call, 0.1)) for call in range(2))
     for _ in range(5):  # steps do not add up
         costs.next_step()
-        costs.charge(dear, 0.04)
+        costs.charge(slow, 0.04)
         costs.charge(costs.account(MaskBudget(1, 0.1)), 0.04)  # its second sequence
-    assert not dear.overdrawn
+    assert not slow.overdrawn
     costs.charge(cheap, 0.03)
-    assert dear.overdrawn and not cheap.overdrawn
+    assert slow.overdrawn and not cheap.overdrawn

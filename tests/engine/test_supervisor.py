@@ -13,12 +13,7 @@ import psutil
 import pytest
 import uvloop
 
-from framework.control import (
-    FlushCache,
-    Pause,
-    Resume,
-    StopProfile,
-)
+from framework.control import FlushCache, Pause, Resume, StopProfile
 from framework.engine.supervisor import Supervisor
 from framework.errors import ConfigError, PartitaError
 from framework.planner.plan import Backend, CachePlan, Checkpoint, Plan, Quantization, SchedulerPlan

@@ -91,7 +91,7 @@ def test_every_suggestion_works_when_it_is_added(assessed, refused, overrides, s
     assert all(assessed(f"{overrides} {each}").memory.fits for each in suggestions)
 
 
-def test_the_roofline_follows_the_formats_products_and_the_caches_bytes(assessed):
+def test_the_roofline_follows_the_formats_gemms_and_the_caches_bytes(assessed):
     plain, packed, narrow, cached = (
         roofline(assessed(f"model=qwen3_0_6b hardware=h100 {override}"))
         for override in ("quant=none", "quant=nvfp4", "quant=fp8", "cache.dtype=fp8")

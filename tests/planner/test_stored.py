@@ -98,7 +98,7 @@ def test_a_skip_list_holds_only_for_the_stored_format(assessed, folder):
     assert kept.memory.weight_bytes - converted.memory.weight_bytes == 256 * (3 * 512 - 4)
 
 
-def test_parts_of_one_product_must_agree(refused, folder):
+def test_parts_of_one_gemm_must_agree(refused, folder):
     refusal = refused(f"{folder(quantization_config=compressed(ignore=[Q]))} device=cpu")
     assert f"but not {Q}" in str(refusal) and refusal.alternatives
 

@@ -20,7 +20,7 @@ from framework.planner.storage import MX_BLOCK, NVFP4_BLOCK, IntegerForm
 
 
 class MatrixEntries(Entries[T]):
-    # These need the values.
+    # These checks need the tensors' values, so only the loader implements them.
     def _check_no_bias(self, name: str) -> None: ...
 
     def _check_integers(self, projection: Projection, form: IntegerForm) -> None: ...

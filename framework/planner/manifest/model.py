@@ -59,7 +59,7 @@ class Manifest(JoinedEntries[T], MatrixEntries[T]):
         self._check(architecture)
 
     def _check_tied(self, embedding: str, head: str) -> None:
-        """This needs the values."""
+        """It needs the tensors' values, so only the loader implements it."""
 
     def _check(self, architecture: Architecture | DraftSpec) -> None:
         expected: set[str] = set()

@@ -27,7 +27,7 @@ class Stored:
     form: Form = PLAIN
     skip: tuple[str, ...] = ()  # regular expressions for the modules that are not quantised
     has_input_scales: bool = False  # activations were calibrated
-    mixed: tuple[tuple[str, Form], ...] = ()  # the same, for modules in forms of their own
+    mixed: tuple[tuple[str, Form], ...] = ()  # expressions for the modules in forms of their own
     packer: Packer = "compressed-tensors"
     prefix: str = DECODER  # of the decoder's names, which the expressions are written in
     head: Form = PLAIN
@@ -77,5 +77,5 @@ def integer_form(bits: int, group: int | None, asymmetric: bool, act_order: bool
 
 
 def narrowest(forms: list[Form]) -> Form:
-    """The one that a checkpoint of several is known by."""
+    """The form that names a checkpoint with several: a 4-bit one, if there is any."""
     return min(forms, key=lambda form: form.format not in ("nvfp4", "mxfp4", "w4a16"))
