@@ -109,9 +109,8 @@ def build_runner(
 
 def _cache_hooks(plan: Plan, buffers: Buffers) -> Iterator[Hook]:
     if pages := plan.cache.host_pages:
-        yield (PinnedHostTier if buffers.context.device.type == "cuda" else HostTier)(
-            buffers, pages
-        )
+        tier = PinnedHostTier if buffers.context.device.type == "cuda" else HostTier
+        yield tier(buffers, pages)
     if plan.cache.has_state:
         yield Snapshots(buffers)
 
@@ -139,7 +138,7 @@ def _feature_hooks(
         yield ImagePositions(tower, buffers)
     if tower and tower.bidirectional:
         yield BidirectionalImages(buffers)
-    # The others read or change every token's last block.
+    # These features read or change the last block's result for every token.
     parallel = plan.parallel
     others = plan.lora or plan.speculation or parallel.pp > 1 or parallel.expert_parallel
     if model.ends_by_rows and not others:

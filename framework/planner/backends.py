@@ -12,16 +12,15 @@ from framework.config.values import Section
 from framework.errors import ConfigError
 from framework.planner.declarations import declared, own_keys
 from framework.planner.formats import Fp8Weights, Nvfp4Blackwell
-from framework.planner.hardware import Hardware
+from framework.planner.hardware import HOPPER, Hardware
 from framework.planner.libraries import FLASHINFER, TRITON_KERNELS, Library
-from framework.planner.plan import UNQUANTIZED, Backend, ParallelPlan, Quantization
+from framework.planner.plan import AS_CONFIGURED, UNQUANTIZED, Backend, ParallelPlan, Quantization
 
 NVFP4_W4A4 = "nvfp4 quant.scheme=w4a4"
-OTHER_KERNELS = {  # than those of the format's first scheme
+OTHER_KERNELS = {  # schemes that do not run on the kernels of their format's first
     Nvfp4Blackwell.implementation: " quant.scheme=w4a4",
     Fp8Weights.implementation: " quant.scheme=w8a16",
 }
-HOPPER = 90
 MECHANISMS = {
     "sinks": "attention sinks",
     "chunks": "chunked attention",
@@ -313,7 +312,7 @@ def choose_backend(group: str, option: Option, known: Mapping[str, Option], need
         ):
             refusals.append(f"{group}={candidate.name} {why}")
             continue
-        reason = "; ".join(refusals) or ("the first choice" if option.prefer else "as configured")
+        reason = "; ".join(refusals) or ("the first choice" if option.prefer else AS_CONFIGURED)
         backend = Backend(candidate.name, support.implementation, options)
         return Chosen(backend, support.capturable, reason)
     raise ConfigError("; ".join(refusals))

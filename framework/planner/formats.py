@@ -29,7 +29,8 @@ class Format:
     packages: ClassVar[dict[str, str]] = {}  # what it imports, and the name to install it by
     needs_input_scales: ClassVar[bool] = False  # so it cannot be converted on load
     narrow_gemms: ClassVar[bool] = False  # activations are quantised too, so they run faster
-    widens: ClassVar[bool] = False  # a large step has one dense matrix at a time in 16 bits
+    pipelined: ClassVar[bool] = False  # its GEMMs have a pipelined kernel for Hopper
+    widens: ClassVar[bool] = False  # a large step dequantises one dense matrix at a time
     holds_head: ClassVar[bool] = True  # its GEMMs can return float32
     remark: ClassVar[str] = ""  # for the plan
     schemes: ClassVar[dict[str, type["Format"]]] = {}  # by `quant.scheme`; the first is the default
@@ -78,11 +79,13 @@ class _ScaledByRow(Format):
 class DynamicInt8(_ScaledByRow):
     implementation = "framework.quant.scaled.Int8"
     min_sm = 80
+    pipelined = True
 
 
 class StaticInt8(DynamicInt8):
     implementation = "framework.quant.static.StaticInt8"
     needs_input_scales = True
+    pipelined = False  # a dense GEMM adds its offsets as a bias, which that kernel lacks
     remark = "with its static activation scales"
 
     @classmethod
@@ -130,7 +133,7 @@ class Fp8BlockWeights(Fp8Weights):
 
 class _Fp8Gemms(Format):
     min_sm = 89
-    narrow_gemms = True
+    narrow_gemms = pipelined = True
 
     @classmethod
     def scheme_on(cls, hardware: Hardware) -> str | None:
@@ -190,6 +193,7 @@ def _integer_schemes(bits: int) -> dict[str, type[Format]]:
                 "bits": bits,
                 "group": form.group,
                 "column_block": 1 if form.act_order else form.group or 1,
+                "pipelined": bits == 4 and not form.act_order,
                 "options": {"bits": bits, "group": form.group, "asymmetric": form.asymmetric},
             },
         )
@@ -210,17 +214,20 @@ class Mxfp4(_WeightOnly):
     bits = 4
     group = column_block = MX_BLOCK
     options = {"bits": bits}
+    pipelined = True
 
 
 class Mxfp8(Mxfp4):
     bits = 8
     options = {"bits": bits}
+    pipelined = False
 
 
 class Nvfp4Unpacking(_WeightOnly):
     implementation = "framework.quant.weight_only.Nvfp4"
     bits = 4
     group = column_block = NVFP4_BLOCK
+    pipelined = True
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
@@ -280,10 +287,11 @@ class TorchaoInt4(TorchaoInt8):
     multiples = (8, 64)
     min_sm, needs_gpu = 80, True
     dtypes: ClassVar[tuple[str, ...]] = ("bfloat16",)
+    padding = 1024  # torchao pads the inputs to a multiple of this, for its kernel
 
     @classmethod
     def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
-        columns = round_up(columns, 1024)  # torchao pads for its kernel
+        columns = round_up(columns, cls.padding)
         return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
 
 
@@ -292,14 +300,11 @@ class TorchaoGemlite(TorchaoInt4):
     block = 64
     multiples = (64, 64)
     dtypes = ("float16",)  # torchao gives it float16 scales, whatever the weights' type
+    padding = 1
 
     @classmethod
     def why_unsupported(cls, hardware: Hardware) -> str | None:
         return super().why_unsupported(hardware) or GEMLITE.why_unusable()
-
-    @classmethod
-    def matrix_bytes(cls, rows: int, columns: int, value_bytes: int) -> int:
-        return rows * (columns // 2 + columns // cls.column_block * 2 * value_bytes)
 
 
 class Torchao(TorchaoInt8):

@@ -108,8 +108,8 @@ def plan_speculation(speculation: SpeculationPlan, plan: Plan, layout: Layout) -
     draft_cost = 0.0
     if draft := speculation.draft(layout.architecture):
         _check_split(draft, parallel.layer_ranks, key)
-        draft_bytes = _draft_bytes_read(draft, draft_layout(speculation, layout))
-        draft_cost = draft_bytes / reads[0] + PASS_OVERHEAD
+        draft_read = _draft_bytes_read(draft, draft_layout(speculation, layout))
+        draft_cost = draft_read / reads[0] + PASS_OVERHEAD
     return structs.replace(
         speculation, step_tokens=step_tokens, draft_cost=draft_cost, step_costs=tuple(costs)
     )
@@ -136,8 +136,8 @@ def _check_split(draft: DraftSpec, ranks: int, key: str) -> None:
 
 
 def _bytes_read(layout: Layout, steps: list[int], peers: int) -> list[float]:
-    """By a step of each size, when tokens hit experts uniformly. So many `peers` each bring such
-    a step, and share the experts."""
+    """The bytes that a step of each size reads, if tokens hit experts uniformly. `peers` ranks
+    each run such a step, and share the experts."""
     architecture, reads = replace(layout.architecture, tower=None), [0.0] * len(steps)
     for weight, moe in distinct_weights(architecture):
         if weight == architecture.embedding != architecture.head:

@@ -56,7 +56,7 @@ class Layout:
         return self.format_of(weight).part_bytes(rows, columns, weight.inputs, value_bytes) + bias
 
     def widened_bytes(self, tp: int) -> int:
-        """The largest dense matrix that a step decodes whole, taken to be one of a fused pair."""
+        """The largest dense matrix that a step dequantises whole, doubled for a fused pair."""
         sizes = (
             len(weight.rows(Shard(0, tp))) * len(weight.columns(Shard(0, tp)))
             for weight, moe in distinct_weights(self.architecture)
@@ -80,16 +80,12 @@ class Layout:
             if not weight.divides(tp):
                 units = f"{weight.heads} heads" if weight.heads else f"{whole} channels"
                 return f"does not divide the {units} of {weight.name}"
-            whole = weight.sections[0] if weight.sections else whole
-            part = (
-                whole // tp
-                if weight.sections
-                else len(weight.columns(shard) if by_inputs else weight.rows(shard))
-            )
+            part = len(weight.columns(shard) if by_inputs else weight.rows(shard))
+            if weight.sections:
+                whole, part = weight.sections[0], weight.sections[0] // tp
             format = self.format_of(weight)
-            if part != whole and part % (
-                block := format.column_block if by_inputs else format.block
-            ):
+            block = format.column_block if by_inputs else format.block
+            if part != whole and part % block:
                 return (
                     f"cuts the {block}-wide blocks of "
                     f"quant={self.quantization.format_of(weight).name}: "

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from framework.config.compose import built_in_catalog
-from framework.engine.grammar import Vocabulary
+from framework.engine.matcher import Vocabulary
 from framework.frontend.chat.dialect import Dialect
 from framework.frontend.chat.reply import ReplyFormat
 from framework.frontend.chat.template import ChatTemplate
