@@ -8,14 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Matrix, cdiv
 from partita_kernels.weight_only import layout
 from partita_kernels.weight_only.layout import BITS, MIDDLES, extra, padded_inputs
 
 CHUNK, RUN = tl.constexpr(layout.CHUNK), tl.constexpr(layout.RUN)
 # FP4's bits, moved to the top of a float, give its value but for a power of two. The scale cannot
-# make up for all of that without overflowing. By dtype: what it does, and what is left to the sum.
+# make up for all of that without overflowing. By dtype: the factor on the scale, and on the sum.
 FP4_FACTORS = {torch.bfloat16: (2.0**94, 2.0**32), torch.float16: (2.0**6, 2.0**8)}
+SCALE_KINDS = {torch.float8_e4m3fn: "e4m3", torch.uint8: "e8m0"}
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,14 @@ class Packed:
     padded: int
     group: int
     groups: int
+    chunk_groups: int  # groups in a chunk, at least one
     scales: str  # "float", "e4m3" or "e8m0"
     has_zeros: bool
     has_gains: bool
     scattered: bool
     paired: bool  # two weights are decoded at once, in assembly
-    boost: float  # of the scales
-    restore: float  # of the decoded weights
+    boost: float  # multiplies the scales
+    restore: float  # multiplies the sums
 
 
 def describe(weight: Matrix) -> dict[str, Any]:
@@ -53,9 +55,8 @@ def describe(weight: Matrix) -> dict[str, Any]:
         "padded": padded_inputs(packing),
         "group": packing.group,
         "groups": weight.scales.shape[-1],
-        "scales": {torch.float8_e4m3fn: "e4m3", torch.uint8: "e8m0"}.get(
-            weight.scales.dtype, "float"
-        ),
+        "chunk_groups": cdiv(layout.CHUNK, packing.group) if packing.group else 1,
+        "scales": SCALE_KINDS.get(weight.scales.dtype, "float"),
         "has_zeros": "zeros" in packing.extras,
         "has_gains": "gains" in packing.extras,
         "scattered": scattered,
@@ -130,7 +131,7 @@ def assembly(codes: str, wide_exponent: bool, run: int) -> str:
             f"shr.b32 t, $1, {4 * run}; lop3.b32 t, t, 0x000F000F, {magic}, 0xEA;"
             f"mov.b32 u, {one}; {fma} t, t, u, $3;"
         )
-    elif wide_exponent:  # a product makes two copies of a nibble: for the sign, and for the rest
+    elif wide_exponent:  # multiplying makes two copies of a nibble: for the sign, and for the rest
         byte, nibble = 8 * (run // 2), 4 * (run % 2)
         body = (
             f"shr.b32 t, $1, {byte}; and.b32 t, t, {0x000F000F << nibble};"

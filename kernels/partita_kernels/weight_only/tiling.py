@@ -12,10 +12,11 @@ from partita_kernels.operands import Matrix
 from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.layout import BITS, CHUNK, inputs_of
 
-PIPELINED_ROWS = 64  # of weights in one product
+PIPELINED_ROWS = 64  # of weights in one MMA
 MOST_SPLITS, LEAST_SPLIT_INPUTS = 8, 512
 UNEVEN_LOADS = 1.5  # a busy expert's tokens, against the mean
-# By a tile's tokens and its products: the inputs of a step, and the stages. Two fit in an SM.
+# By a tile's tokens and its MMAs a chunk: the inputs of a step, and the stages.
+# Two such programs fit in an SM.
 _STEPS = {
     (16, 1): (256, 6),
     (16, 2): (256, 3),
@@ -36,9 +37,9 @@ def _tile_tokens(rows: float) -> int:
     return min(128, max(16, triton.next_power_of_2(math.ceil(rows))))
 
 
-def _pipelined(m: int, products: int, activation: str | None) -> Tiles:
-    k, stages = _STEPS[m, products]
-    return Tiles(m, products * PIPELINED_ROWS // halves(activation), k, 4, stages, tma=True)
+def _pipelined(m: int, mmas: int, activation: str | None) -> Tiles:
+    k, stages = _STEPS[m, mmas]
+    return Tiles(m, mmas * PIPELINED_ROWS // halves(activation), k, 4, stages, tma=True)
 
 
 def _portable(rows: float, weight: Matrix, activation: str | None) -> Tiles:
@@ -50,7 +51,7 @@ def _portable(rows: float, weight: Matrix, activation: str | None) -> Tiles:
     if rows <= 16:
         tiles = Tiles(16, 64, 128, 4, 6)
     elif rows <= 32 or (current_gpu().sm // 10 == 10 and halves(activation) == 2):
-        # On a B200 each of a step's eight products takes its own tensor memory.
+        # On a B200 each of a step's eight MMAs takes its own tensor memory.
         tiles = Tiles(32, 64, 128, 4, 5)
     elif rows <= 96 or not current_gpu().hopper:
         tiles = Tiles(64, 64, 128, 4, 4)
@@ -81,7 +82,10 @@ def dense_tiles(
         return tiles._replace(splits=max(1, min(most, 2 * sms // programs)))
 
     def cost(splits: int) -> float:
-        """In whole programs: an SM's, of which one alone is slow, and then the partials'."""
+        """An SM's work, plus that of adding the partials, in units of one unsplit program.
+
+        A program that has its SM to itself is slow, and counts for more than one.
+        """
         on_one_sm = max(1.25, triton.cdiv(programs * splits, sms))
         return on_one_sm / splits + (2 * splits if splits > 1 else 1) * tokens / inputs
 
@@ -91,9 +95,8 @@ def dense_tiles(
 def expert_tiles(pairs: int, gate_up: Matrix, down: Matrix, activation: str) -> tuple[Tiles, Tiles]:
     rows = pairs / len(gate_up.values)
     if suits_pipeline(gate_up) and suits_pipeline(down):
-        m = (
-            64 if 32 < rows <= 80 else _tile_tokens(UNEVEN_LOADS * rows)
-        )  # a half-empty one costs less
+        # A half-empty tile costs less than a full one.
+        m = 64 if 32 < rows <= 80 else _tile_tokens(UNEVEN_LOADS * rows)
         return _pipelined(m, 2, activation), _pipelined(m, 2, None)
     rows *= UNEVEN_LOADS
     return _portable(rows, gate_up, activation), _portable(rows, down, None)

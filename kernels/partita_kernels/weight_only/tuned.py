@@ -13,12 +13,12 @@ def tuned(role: Role, tokens: int, choices: int, weight: Matrix, rules: Tiles) -
     shape, tables = GemmShape.of(role, weight, choices), tables_in_use()
     if (wanted := tables.find(shape, weight, tokens, rules)) is None:
         return rules
-    if (tiles := runnable(wanted, shape, weight, rules)) != _beside(wanted, shape, rules):
+    if (tiles := runnable(wanted, shape, weight, rules)) != _within_rules(wanted, shape, rules):
         tables.misfits.add(shape)
     return tiles
 
 
-def _beside(tiles: Tiles, shape: GemmShape, rules: Tiles) -> Tiles:
+def _within_rules(tiles: Tiles, shape: GemmShape, rules: Tiles) -> Tiles:
     """Only the rules know where the pipeline (`tma`) can run. The experts' two GEMMs take it
     together, and then share one sorting of their rows into tiles."""
     if shape.experts:
@@ -29,11 +29,11 @@ def _beside(tiles: Tiles, shape: GemmShape, rules: Tiles) -> Tiles:
 def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix, rules: Tiles) -> Tiles:
     """The nearest tiles that compile and fit on this GPU, whatever a table asks for."""
     assert weight.packing
-    tiles, halves, size = _beside(tiles, shape, rules), 1 + shape.gated, weight.dtype.itemsize
+    tiles, halves, size = _within_rules(tiles, shape, rules), 1 + shape.gated, weight.dtype.itemsize
     widest = 32 if size == 4 else 128
     m, k = power_of_two(tiles.m, 16, widest), power_of_two(tiles.k, CHUNK, 4 * CHUNK)
     warps = 4 if tiles.tma else power_of_two(tiles.warps, 2, 8)
-    if tiles.tma:  # one product, or two
+    if tiles.tma:  # one MMA a chunk, or two
         n = power_of_two(tiles.n, PIPELINED_ROWS, 2 * PIPELINED_ROWS // halves)
     else:
         n = power_of_two(tiles.n, 16, min(widest, MOST_SUMS * 32 * warps // (m * halves)))

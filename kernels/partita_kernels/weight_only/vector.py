@@ -35,7 +35,6 @@ class _Variant(Packed):
     n: int  # outputs a program
     threads: int  # along a row
     blocks: int  # of 32 codes for each of them
-    chunk_groups: int
     outputs: int
     choices: int
     activation: str | None
@@ -95,7 +94,7 @@ def _add_run(
         even, odd = words & (15 << 4 * J), words >> 16 & (15 << 4 * J)
         x *= INPUT_GAIN / 16**J
     else:
-        # A product makes two copies of a nibble: for the sign, and for the rest.
+        # Multiplying makes two copies of a nibble: for the sign, and for the rest.
         nibbles = words >> 8 * (J // 2) & (0x000F000F << 4 * (J % 2))
         even = nibbles * (0x10400000 >> 4 * (J % 2)) & 0x81C00000
         odd = nibbles * (0x1040 >> 4 * (J % 2)) & 0x81C00000
@@ -200,7 +199,7 @@ def _launch(
     pair_weights: Tensor | None = None,
 ) -> Tensor:
     assert weight.packing and x.is_contiguous()
-    (rows, outputs), group = out.shape, weight.packing.group
+    rows, outputs = out.shape
     pieces = padded_inputs(weight.packing) // 32
     threads = min(MOST_THREADS, triton.next_power_of_2(pieces))
     n = ROWS // halves(activation) * max(1, 32 // threads)
@@ -209,7 +208,6 @@ def _launch(
         n=n,
         threads=threads,
         blocks=triton.cdiv(pieces, threads),
-        chunk_groups=triton.cdiv(CHUNK.value, group) if group else 1,
         outputs=outputs,
         choices=1 if ids is None else ids.shape[1],
         activation=activation,
