@@ -60,7 +60,7 @@ def _settle(device: torch.device) -> None:
 def _warm_up(runner: EncoderRunner, plan: Plan) -> None:
     """Compile the kernels, and take the memory of the largest step before a request needs it."""
     if plan.ops.name == "triton":
-        from partita_kernels.compiling import use_cache_folder  # it imports Triton
+        from partita_kernels.cache_folder import use_cache_folder  # it imports Triton
 
         use_cache_folder(Path(plan.cache_dir, "triton"))
     pooler = runner.model.architecture.pooler

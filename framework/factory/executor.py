@@ -117,7 +117,7 @@ def _start_on_gpu(
     world: "World | None",
 ) -> Runner:
     from framework.runner.startup.tuned_tables import tuned_tables  # these import Triton
-    from partita_kernels.compiling import use_cache_folder
+    from partita_kernels.cache_folder import use_cache_folder
     from partita_kernels.launch import (
         load_kernels,
         precompiling,

@@ -20,7 +20,7 @@ from framework.tuning.gemms import Gemm
 from framework.tuning.search import Search
 from framework.tuning.store import Store
 from framework.tuning.survey import find_gemms
-from partita_kernels.compiling import use_cache_folder
+from partita_kernels.cache_folder import use_cache_folder
 from partita_kernels.gemm.tuned import MOST_TOKENS, step_of
 
 logger = logging.getLogger(__name__)

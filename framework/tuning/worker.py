@@ -11,7 +11,8 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from framework.tuning.gemms import compile_kernels
 from framework.tuning.jobs import Job
-from partita_kernels.compiling import compile_for, use_cache_folder
+from partita_kernels.cache_folder import use_cache_folder
+from partita_kernels.compiling import compile_for
 
 
 def _compile(job: Job) -> None:

@@ -471,7 +471,8 @@ def compile_into(folder, access, *widths):
     import triton
 
     from partita_kernels.activation.fused import gated
-    from partita_kernels.compiling import compile_for, use_cache_folder
+    from partita_kernels.cache_folder import use_cache_folder
+    from partita_kernels.compiling import compile_for
     from partita_kernels.launch import precompiling
 
     hits = []
