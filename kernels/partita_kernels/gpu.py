@@ -23,6 +23,11 @@ class Gpu(NamedTuple):
         return self.sm >= 90
 
     @property
+    def large_shared_memory(self) -> bool:
+        """Whether it has room for deep pipelines of large tiles, as an A100 does."""
+        return self.shared_bytes >= 160 << 10
+
+    @property
     def gluon(self) -> bool:
         """Whether our kernels in Gluon can run. The interpreter cannot run them."""
         return self.sm == 90 and TRITON in GLUON_RELEASES and not triton.knobs.runtime.interpret

@@ -8,31 +8,24 @@ import torch
 from torch import Tensor
 
 from partita_kernels.block_sparse import reference
+from partita_kernels.indexer.check import RandomContext
 from partita_kernels.indexer.reference import Lookup
 
 LENGTH = 9  # times the tokens that a query reads
 LONG_TOKENS = 2  # at each end of the step
 
 
-class _LongContext:
+class _LongContext(RandomContext):
     """One request, at whose end the step's first and last tokens lie."""
 
     def __init__(self, lookup: Lookup, read: int) -> None:
-        self._device, size, length = lookup.rows.device, lookup.page_size, LENGTH * read + 3
-        self._generator = torch.Generator(self._device).manual_seed(0)
-        self._pages = length // size + 1
-        pages = torch.randperm(self._pages, generator=self._generator, device=self._device)
+        length = LENGTH * read + 3
+        super().__init__(lookup, length)
         rows, positions = torch.ones_like(lookup.rows), torch.zeros_like(lookup.positions)
         for back in range(min(LONG_TOKENS, len(rows))):
             rows[back] = rows[-1 - back] = 0
             positions[back], positions[-1 - back] = length - 1 - back, length - 3 - back
-        self.lookup = Lookup(rows, positions, pages.int().repeat(2, 1), size)
-
-    def noise(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._device).to(dtype)
-
-    def cache_like(self, cache: Tensor) -> Tensor:
-        return self.noise((self._pages, *cache.shape[1:]), cache.dtype)
+        self.lookup = Lookup(rows, positions, self.pages.repeat(2, 1), lookup.page_size)
 
 
 def share_missed(found: Tensor, expected: Tensor) -> float:

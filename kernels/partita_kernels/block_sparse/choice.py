@@ -144,7 +144,7 @@ def choose(queries: Tensor, cache: Tensor, lookup: Lookup, budget: Budget) -> Te
     )
     lists = queries.new_empty((tokens, heads, search.splits, budget.top_k), dtype=torch.int64)
     chosen = queries.new_empty((tokens, heads, budget.top_k), dtype=torch.int32)
-    stages = (3 if current_gpu().shared_bytes >= 160 << 10 else 2) if tensor_cores else 1
+    stages = (3 if current_gpu().large_shared_memory else 2) if tensor_cores else 1
     inputs = (queries, cache, *lookup[:3], lists, lookup.pages.stride(0))
     launch(_score_blocks, (tokens, search.splits), *inputs, search, num_stages=stages)
     launch(_merge_blocks, (tokens, heads), lookup.positions, lists, chosen, search)

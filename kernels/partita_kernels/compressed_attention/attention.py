@@ -53,10 +53,10 @@ def _attend_lines(
         keys = tl.load(cache + lines[:, None] * A.dim + channels, held, 0.0)
         scores = tl.dot(query, keys.T, input_precision="ieee") * scale
         scores = tl.where(live[None, :], scores, float("-inf"))
-        highest = tl.maximum(row_max, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - highest[:, None]), tl.exp(row_max - highest)
-        total = tl.dot(weights.to(keys.dtype), keys, total * fade[:, None], input_precision="ieee")
-        row_max, row_sum = highest, row_sum * fade + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        total = tl.dot(weights.to(keys.dtype), keys, total * decay[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
     return total, row_max, row_sum
 
 
@@ -90,7 +90,7 @@ def _attend_compressed(
     inside = within(heads[:, None] < A.heads, channels, A.dim)
     query = tl.load(queries + places, inside, 0.0)
     row, length = tl.load(rows + token).to(tl.int64), tl.load(positions + token) + 1
-    if sinks is None:  # the first tile then fades it away
+    if sinks is None:  # the first tile then scales it to zero
         sink = tl.full((A.block,), float("-inf"), tl.float32)
     else:
         sink = tl.load(sinks + heads, heads < A.heads, 0.0)
@@ -113,8 +113,8 @@ def _tiles(heads: int, itemsize: int) -> tuple[int, int, int]:
     """The heads of a program, the keys in a tile, and the stages."""
     if itemsize == 4:  # no tensor cores
         return 16, 16, 1
-    roomy = current_gpu().shared_bytes >= 160 << 10
-    return (32 if heads > 16 and roomy else 16), 32, (3 if roomy else 2)
+    large = current_gpu().large_shared_memory
+    return (32 if heads > 16 and large else 16), 32, (3 if large else 2)
 
 
 def attend(

@@ -11,6 +11,22 @@ from partita_kernels.indexer.reference import Lookup
 LENGTH = 18  # times top_k: several splits, and several rounds for a token that is not split
 
 
+class RandomContext:
+    """Random inputs for one request of `length` tokens, whose pages are shuffled."""
+
+    def __init__(self, lookup: Lookup, length: int) -> None:
+        self._device = device = lookup.rows.device
+        self._generator = torch.Generator(device).manual_seed(0)
+        count = length // lookup.page_size + 1
+        self.pages = torch.randperm(count, generator=self._generator, device=device).int()
+
+    def noise(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device).to(dtype)
+
+    def cache_like(self, cache: Tensor) -> Tensor:
+        return self.noise((len(self.pages), *cache.shape[1:]), cache.dtype)
+
+
 def share_missed(found: Tensor, expected: Tensor) -> float:
     """Of the positions that the reference chose, in the worst row."""
     places = torch.searchsorted(found, expected).clamp_max(found.shape[1] - 1)
@@ -21,22 +37,16 @@ def judge_choice(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
     """The check's own steps are too short to drop a key. So the same kernel variants also choose
     from a long context of random keys, for the step's first and last token."""
     queries, weights, angles, cache, lookup = args
-    device, size = queries.device, lookup.page_size
-    generator = torch.Generator(device).manual_seed(0)
-
-    def noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device).to(dtype)
-
     length = LENGTH * options["top_k"] + 3
-    pages = torch.randperm(length // size + 1, generator=generator, device=device).int()
+    context = RandomContext(lookup, length)
     positions = torch.zeros_like(lookup.positions)
     positions[0], positions[-1] = length - 1, length - 2
     long = (
-        noise(queries.shape, queries.dtype),
-        noise(weights.shape, weights.dtype),
+        context.noise(queries.shape, queries.dtype),
+        context.noise(weights.shape, weights.dtype),
         angles,
-        noise((len(pages), *cache.shape[1:]), cache.dtype),
-        Lookup(torch.zeros_like(lookup.rows), positions, pages[None], size),
+        context.cache_like(cache),
+        Lookup(torch.zeros_like(lookup.rows), positions, context.pages[None], lookup.page_size),
     )
     found = kernel(*args, **options)
     pairs = (found, args), (kernel(*long, **options), long)

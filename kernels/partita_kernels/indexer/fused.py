@@ -20,8 +20,8 @@ from partita_kernels.rope.fused import load_rotated, partner_channels, rope_fact
 # The layer's spec repeats these four, to count the workspace.
 PROGRAMS = 256
 ROOM = 8  # a program holds so many times top_k scores
-SPLIT_TOKENS = 128  # a step's leading tokens, which are its decodes, may each take ...
-SPLITS = 16  # ... so many programs
+SPLIT_TOKENS = 128  # so many leading tokens of a step, which are its decodes, are split
+SPLITS = 16  # the most programs that such a token takes
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Search(_Head):
     least_span: int  # of a split; a multiple of `keys`, and at least `top_k`
     splits: int
     block: int  # list entries at once
-    held: int  # and in registers
+    held: int  # list entries in registers
 
 
 # Grid: (T,). `keys` is [T, dim] and `cache` [slots, dim], both contiguous.
@@ -118,7 +118,7 @@ def _score(
 #   scratch  [programs, 2, top_k + round_keys]              ranks, and positions
 #   listed_ranks, listed_ids  [shortlists, top_k]           a token's shortlists are adjacent
 #
-# Grid: (programs,), which go round. A program reads only the scratch that it has written.
+# Grid: (programs,), each of which loops over shortlists and reads only its own scratch.
 @triton.jit(do_not_specialize=["row_pages", "partials", "split_tokens", "shortlists"])
 def _shortlist(
     queries: tl.tensor,
@@ -253,7 +253,7 @@ def _tiles(width: int, itemsize: int, programs: int) -> tuple[int, int]:
     if itemsize == 4:  # no tensor cores
         return 32, 2
     gpu, keys = current_gpu(), min(128, 16384 // width)
-    if gpu.shared_bytes < 160 << 10:
+    if not gpu.large_shared_memory:
         return max(16, keys // 2), 3
     return keys, 5 if programs <= gpu.sms else 3  # with three, two programs share an SM
 
@@ -275,10 +275,8 @@ def choose(
     programs = min(PROGRAMS, shortlists)
     keys, stages = _tiles(padded_width(dim), queries.itemsize, programs)
     round_keys = cdiv((ROOM - 1) * top_k, keys) * keys
-    block, alone = (
-        min(2048, triton.next_power_of_2(top_k + round_keys)),
-        programs <= current_gpu().sms,
-    )
+    block = min(2048, triton.next_power_of_2(top_k + round_keys))
+    alone = programs <= current_gpu().sms  # each program has an SM to itself
     search = _Search(
         dim=dim,
         width=padded_width(dim),
@@ -306,9 +304,9 @@ def choose(
     launch(_shortlist, (programs,), *tensors, *numbers, search, num_warps=8, num_stages=stages)
     merged = (lookup.positions, *listed, chosen, split_tokens)
     share = min(block, padded_width(top_k))
-    held, warps = (
-        (triton.next_power_of_2(SPLITS) * share, 16) if few_rows(tokens) else (2 * block, 4)
-    )
+    held, warps = 2 * block, 4
+    if few_rows(tokens):
+        held, warps = triton.next_power_of_2(SPLITS) * share, 16
     shared = few_rows(tokens) and alone and top_k <= share  # idle SMs help with the copying
     sizes = (share, held, share) if shared else (held // 4, held, 0)
     grid = (tokens, SPLITS if shared else 1)
