@@ -119,10 +119,8 @@ def _mask(
     start = tl.load(starts + index)
     if start > 0:
         places = tl.program_id(1) * MASK_WORDS + tl.arange(0, MASK_WORDS)[:, None]
-        words, bits = (
-            tl.load(records + start + places, places * 32 < vocabulary, 0),
-            tl.arange(0, 32),
-        )
+        words = tl.load(records + start + places, places * 32 < vocabulary, 0)
+        bits = tl.arange(0, 32)
         tokens = places * 32 + bits[None, :]
         ruled_out = ((words >> bits[None, :] & 1) == 0) & (tokens < vocabulary)
         tl.store(logits + index * vocabulary + tokens, -INF, ruled_out)

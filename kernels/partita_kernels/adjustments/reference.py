@@ -1,4 +1,4 @@
-"""What a row asks for is a record in one int32 buffer, so that no launch depends on them.
+"""What a row asks for is a record in one int32 buffer, so that no launch depends on it.
 
 `starts[i]` is where row i's record begins in `records`, or 0 if it has none.
 """
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from partita_kernels.operands import cdiv
 
 HEADER = 9  # words: three penalties and six counts, as `pack` lists them
 ANY_TOKEN = -1  # pads a short banned run on the left
@@ -47,9 +49,8 @@ def adjust(logits: Tensor, history: History, records: Tensor, starts: Tensor) ->
         if not start:
             continue
         penalties = records[start : start + 3].view(torch.float32).tolist()
-        prompt, min_tokens, biases, stops, runs, width = records[
-            start + 3 : start + HEADER
-        ].tolist()
+        counts = records[start + 3 : start + HEADER].tolist()
+        prompt, min_tokens, biases, stops, runs, width = counts
         sizes = [biases, biases, stops, runs * width]
         biased, bias, stop_tokens, banned = records[start + HEADER :][: sum(sizes)].split(sizes)
         known = history.tokens[end - end % history.row_tokens : end]
@@ -82,6 +83,6 @@ def mask(logits: Tensor, records: Tensor, starts: Tensor) -> Tensor:
     vocabulary, bits = logits.shape[1], torch.arange(32, dtype=torch.int32, device=logits.device)
     for row, start in zip(logits, starts.tolist(), strict=True):
         if start:
-            words = records[start : start + (vocabulary + 31) // 32]
+            words = records[start : start + cdiv(vocabulary, 32)]
             row.masked_fill_((words[:, None] >> bits & 1).flatten()[:vocabulary] == 0, -torch.inf)
     return logits

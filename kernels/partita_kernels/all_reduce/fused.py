@@ -1,7 +1,7 @@
 """A one-shot all-reduce: each rank writes its rows into every rank's inbox, and sums its own.
 
 There are no flags or fences. An empty place holds NaN, which no rank sends, so a sum is NaN until
-all of its terms have arrived. A token's calls take three slots in turn, and each call empties the
+all of its rows have arrived. A token's calls take three slots in turn, and each call empties the
 slot of the call before. A peer next writes there two calls later. By then it has read what we sent
 in the call between, so the kernel that emptied the slot has ended.
 """
@@ -23,7 +23,7 @@ from partita_kernels.operands import Activations, Encoding
 SLOTS = tl.constexpr(3)
 BROKEN = tl.constexpr(3)  # in place of a token's next slot, once a wait has run out
 ARRIVED, WAITING, LATE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-# Terms are scaled, or finite ones could add up to -inf, and make a NaN with a later +inf.
+# Rows are scaled down, or finite ones could add up to -inf, and make a NaN with a later +inf.
 HEADROOM = tl.constexpr(1 / 16)
 MOST_TOKENS = 128  # a rank sends its rows to every other, which for more is slower than a ring
 MOST_PIECES, LEAST_PIECE = 8, 256
@@ -121,11 +121,11 @@ def _all_reduce_norm(
     if weight is not None:
         stream = tl.load(residual + places, inside, 0.0)
         scale = tl.load(weight + columns, inside, 0.0)
-    patience = tl.where(slot == BROKEN, 0.0, nanoseconds)
-    total, arrived = _await_sum(inbox + current + columns, inside, patience, RANKS, SENDER)
-    sound = arrived & (slot != BROKEN)
-    tl.store(slots + token, tl.where(sound, (slot + 1) % SLOTS, BROKEN))
-    if not sound:
+    timeout = tl.where(slot == BROKEN, 0.0, nanoseconds)
+    total, arrived = _await_sum(inbox + current + columns, inside, timeout, RANKS, SENDER)
+    valid = arrived & (slot != BROKEN)
+    tl.store(slots + token, tl.where(valid, (slot + 1) % SLOTS, BROKEN))
+    if not valid:
         total = tl.where(inside, float("nan"), total)
         # It fails in one thread, so the message is printed once.
         tl.device_assert((fatal == 0) | (columns > 0), "a rank never joined the all-reduce")

@@ -11,10 +11,10 @@ from partita_kernels.compressed_attention.lines import (
     Head,
     line_numbers,
     load_angles,
+    rms_normalize,
+    rotate,
+    rotated_pairs,
     table_of,
-    turn,
-    turned_pairs,
-    unit,
 )
 from partita_kernels.compressed_attention.reference import Lines
 from partita_kernels.launch import await_inputs, launch, padded_width
@@ -66,9 +66,9 @@ def _rotate_heads(
     inside = (heads < H.heads) & (channels < H.dim)
     values = tl.load(x + (token * H.heads + heads) * H.dim + channels, inside, 0.0).to(tl.float32)
     if eps is not None:
-        values = unit(values, eps, H)
+        values = rms_normalize(values, eps, H)
     cos, sin = load_angles(angles + token * 2 * H.pairs, H)
-    values = turn(values, cos, -sin if H.back else sin)
+    values = rotate(values, cos, -sin if H.back else sin)
     lines = (heads // H.group * tl.num_programs(0) + token) * H.group + heads % H.group
     tl.store(out + lines * H.dim + channels, values, inside)
 
@@ -92,9 +92,11 @@ def _store_rows(
     inside = channels < H.dim
     values = tl.load(x + token * STRIDE + channels, inside, 0.0).to(tl.float32)
     if norm is not None:
-        values = unit(values, eps, H) * tl.load(norm + channels, inside, 0.0).to(tl.float32)
+        values = rms_normalize(values, eps, H) * tl.load(norm + channels, inside, 0.0).to(
+            tl.float32
+        )
         cos, sin = load_angles(angles + token * 2 * H.pairs, H)
-        values = turn(values, cos, sin)
+        values = rotate(values, cos, sin)
     tl.store(cache + tl.load(slots + token) * H.dim + channels, values, inside)
 
 
@@ -135,17 +137,17 @@ def _compress(
         gates = tl.load(sources + HALF, held, 0.0).to(tl.float32)
         gates += tl.load(bias + places % G.ratio * HALF + columns, held, 0.0)
         gates = tl.where(live, gates, float("-inf"))
-        highest = tl.maximum(row_max, tl.max(gates, 0, keep_dims=True))
-        weights, fade = tl.exp(gates - highest), tl.exp(row_max - highest)
+        new_max = tl.maximum(row_max, tl.max(gates, 0, keep_dims=True))
+        weights, decay = tl.exp(gates - new_max), tl.exp(row_max - new_max)
         values = tl.load(sources, held, 0.0).to(tl.float32)
-        total = total * fade + tl.sum(weights * values, 0, keep_dims=True)
-        row_max, row_sum = highest, row_sum * fade + tl.sum(weights, 0, keep_dims=True)
+        total = total * decay + tl.sum(weights * values, 0, keep_dims=True)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 0, keep_dims=True)
     entry = total / row_sum
     if norm is not None:
-        entry = unit(entry, eps, G) * tl.load(norm + channels, inside, 0.0).to(tl.float32)
-    pairs, turns = turned_pairs(G)
-    angles = (length - G.ratio).to(tl.float32) * tl.load(frequencies + pairs, turns, 0.0)
-    entry = turn(entry, tl.cos(angles), tl.sin(angles))
+        entry = rms_normalize(entry, eps, G) * tl.load(norm + channels, inside, 0.0).to(tl.float32)
+    pairs, rotates = rotated_pairs(G)
+    angles = (length - G.ratio).to(tl.float32) * tl.load(frequencies + pairs, rotates, 0.0)
+    entry = rotate(entry, tl.cos(angles), tl.sin(angles))
     pages = entry_table + row * entry_stride
     line = line_numbers(pages, length // G.ratio - 1, length > 0, G.ratio, G.page)
     tl.store(entries + line * G.dim + channels, entry, inside)
@@ -176,13 +178,13 @@ def _average(
     row, channels = tl.load(rows + tl.program_id(0)).to(tl.int64), tl.arange(0, G.width)[None, :]
     places = first + tl.arange(0, G.ratio)[:, None]
     inputs += line_numbers(input_table + row * input_stride, places, places >= 0, 1, G.page) * G.dim
-    turned, inside = channels < 2 * G.pairs, channels < G.dim
-    partners = tl.where(turned, (channels + G.pairs) % (2 * G.pairs), channels)
+    rotates, inside = channels < 2 * G.pairs, channels < G.dim
+    partners = tl.where(rotates, (channels + G.pairs) % (2 * G.pairs), channels)
     own = _normed_mean(inputs, norm, channels, eps, G)
     other = _normed_mean(inputs, norm, partners, eps, G)
     angles = first.to(tl.float32) * tl.load(frequencies + channels % G.pairs)
     sin = tl.where(channels < G.pairs, -tl.sin(angles), tl.sin(angles))
-    entry = tl.where(turned, (own * tl.cos(angles) + other * sin) * gain, own)
+    entry = tl.where(rotates, (own * tl.cos(angles) + other * sin) * gain, own)
     pages = entry_table + row * entry_stride
     line = line_numbers(pages, first // G.ratio, first >= 0, G.ratio, G.page)
     tl.store(entries + line * G.dim + channels, entry, inside)
@@ -195,7 +197,7 @@ def _normed_mean(
     """`channels` are all of a line's, in any order."""
     values = tl.load(lines + channels, channels < G.dim, 0.0).to(tl.float32)
     gains = 1 + tl.load(norm + channels, channels < G.dim, 0.0).to(tl.float32)
-    return unit(tl.sum(values, 0, keep_dims=True) / G.ratio, eps, G) * gains
+    return rms_normalize(tl.sum(values, 0, keep_dims=True) / G.ratio, eps, G) * gains
 
 
 def _rows_of_tile(rows: int, width: int) -> int:

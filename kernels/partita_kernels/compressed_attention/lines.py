@@ -33,25 +33,25 @@ def line_numbers(
 
 
 @triton.jit
-def turned_pairs(H: tl.constexpr) -> tl.tuple:
-    """For every pair of channels, [1, H.width / 2]: its frequency's index, and whether it turns."""
+def rotated_pairs(H: tl.constexpr) -> tl.tuple:
+    """[1, H.width / 2], by pair of channels: its frequency's index, and whether it rotates."""
     pairs = tl.arange(0, H.width // 2)[None, :] - (H.dim // 2 - H.pairs)
     return pairs, (pairs >= 0) & (pairs < H.pairs)
 
 
 @triton.jit
 def load_angles(angles: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    pairs, turns = turned_pairs(H)
-    return tl.load(angles + pairs, turns, 1.0), tl.load(angles + H.pairs + pairs, turns, 0.0)
+    pairs, rotates = rotated_pairs(H)
+    return tl.load(angles + pairs, rotates, 1.0), tl.load(angles + H.pairs + pairs, rotates, 0.0)
 
 
 @triton.jit
-def turn(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), x.shape)
 
 
 @triton.jit
-def unit(x: tl.tensor, eps: tl.tensor, H: tl.constexpr) -> tl.tensor:
+def rms_normalize(x: tl.tensor, eps: tl.tensor, H: tl.constexpr) -> tl.tensor:
     """Each row of x [*, H.width], whose padding is zero, over its root mean square."""
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / H.dim + eps)

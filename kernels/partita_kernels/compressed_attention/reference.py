@@ -34,7 +34,7 @@ def _gather(lines: Lines, rows: Tensor, indices: Tensor, seen: Tensor) -> Tensor
     return lines.cache.flatten(0, 2)[places].float().masked_fill_(~seen[..., None], 0)
 
 
-def _turn(x: Tensor, angles: Tensor) -> Tensor:
+def _rotate_trailing(x: Tensor, angles: Tensor) -> Tensor:
     first = x.shape[2] - 2 * angles.shape[2]
     return torch.cat((x[..., :first].float(), rotate(x[..., first:], angles, True)), dim=2)
 
@@ -49,7 +49,7 @@ def rotate_heads(
     wide = x if eps is None else rms_norm(x, x.new_ones(1), eps)
     if back:
         angles = torch.stack((angles[:, 0], -angles[:, 1]), dim=1)
-    grouped = _turn(wide, angles).to(x.dtype).reshape(len(x), groups, -1)
+    grouped = _rotate_trailing(wide, angles).to(x.dtype).reshape(len(x), groups, -1)
     return grouped.transpose(0, 1).contiguous().transpose(0, 1)
 
 
@@ -57,7 +57,7 @@ def norm_rope_and_store(
     x: Tensor, angles: Tensor, slots: Tensor, cache: Tensor, *, norm: Tensor, eps: float
 ) -> tuple[()]:
     """Cache x [tokens, dim], after an RMS norm and the rotation."""
-    store_lines(cache, slots, _turn(rms_norm(x, norm, eps)[:, None], angles))
+    store_lines(cache, slots, _rotate_trailing(rms_norm(x, norm, eps)[:, None], angles))
     return ()
 
 
@@ -83,10 +83,10 @@ def average(
         return
     places = lasts[:, None] + torch.arange(1 - ratio, 1, device=rows.device)
     pooled = _gather(inputs, rows, places, places >= 0).mean(1, keepdim=True)
-    turns = places[:, :1].float() * frequencies
-    angles = torch.stack((turns.cos(), turns.sin()), dim=1) * gain
-    turned = rotate(rms_norm(pooled, 1 + norm.float(), eps), angles, False)
-    store_lines(entries.cache, line_numbers(entries, rows, lasts // ratio), turned)
+    radians = places[:, :1].float() * frequencies
+    angles = torch.stack((radians.cos(), radians.sin()), dim=1) * gain
+    rotated = rotate(rms_norm(pooled, 1 + norm.float(), eps), angles, False)
+    store_lines(entries.cache, line_numbers(entries, rows, lasts // ratio), rotated)
 
 
 def compress(
@@ -119,9 +119,9 @@ def compress(
     pooled = (values * gates.softmax(1)).sum(1, keepdim=True)
     if norm is not None:
         pooled = rms_norm(pooled, norm, eps)
-    turns = (lasts + 1 - ratio)[:, None].float() * frequencies
-    turned = _turn(pooled, torch.stack((turns.cos(), turns.sin()), dim=1))
-    store_lines(entries.cache, line_numbers(entries, rows, lasts // ratio), turned)
+    radians = (lasts + 1 - ratio)[:, None].float() * frequencies
+    rotated = _rotate_trailing(pooled, torch.stack((radians.cos(), radians.sin()), dim=1))
+    store_lines(entries.cache, line_numbers(entries, rows, lasts // ratio), rotated)
 
 
 def attend(
@@ -173,9 +173,8 @@ def _attend_to(
     for tile in (slice(first, first + step) for first in range(0, len(rows), step)):
         parts = [_gather(lines, rows[tile], at[tile], own[tile]) for lines, at, own in sources]
         keys = torch.cat(parts, dim=1)
-        scores = (queries[tile].float() @ keys.mT * scale).masked_fill_(
-            ~seen[tile, None], -torch.inf
-        )
+        scores = queries[tile].float() @ keys.mT * scale
+        scores.masked_fill_(~seen[tile, None], -torch.inf)
         logits = torch.cat((scores, sinks[:, None].expand(len(keys), -1, 1)), dim=2)
         out[tile] = logits.softmax(2)[..., :-1] @ keys
     return out

@@ -1,4 +1,4 @@
-"""Prompts too go one token at a time, with the state in registers."""
+"""Prefills, like decodes, go one token at a time, with the state in registers."""
 
 import torch
 import triton

@@ -1,6 +1,5 @@
 """Two kernels for any mix of adapters: shrink each tile of tokens by A, then expand it by B."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -173,9 +172,7 @@ def add_deltas(
     lists, tiles = (segments.tiles, segments.order, segments.ranks), len(segments.tiles)
     launch(_shrink, (parts * splits, tiles), x, factors.down, shrunk, *lists, variant, num_stages=3)
     out = y.new_empty(tokens, widths[0]) if activation else y
-    blocks = sum(
-        map(triton.cdiv, widths[: 1 if activation else parts], itertools.repeat(variant.n))
-    )
+    blocks = sum(triton.cdiv(width, variant.n) for width in widths[: 1 if activation else parts])
     operands = (y, out, factors.up, shrunk, *lists, y.stride(0))
     launch(_expand, (blocks, tiles), *operands, variant, num_warps=4 if m == 16 else 8)
     return out

@@ -1,4 +1,4 @@
-"""What every LoRA backend takes. A backend is a module with the function `add_deltas`."""
+"""What every LoRA backend takes. A backend is a `LoraBackend` with `add_deltas`."""
 
 import itertools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from partita_kernels.operands import cdiv
 
 TILE_FIELDS = 3  # a slot, the first place in `order`, and a count that may be 0
 
@@ -63,16 +65,17 @@ def _sizes(tokens: int, slots: int) -> tuple[int, int, int]:
 
 def _sections(words: Tensor | np.ndarray, tokens: int, slots: int) -> list:
     sizes = _sizes(tokens, slots)
-    firsts = itertools.accumulate((size + -size % 4 for size in sizes), initial=0)
+    firsts = itertools.accumulate((cdiv(size, 4) * 4 for size in sizes), initial=0)
     return [words[first : first + size] for first, size in zip(firsts, sizes, strict=False)]
 
 
 def count_words(tokens: int, slots: int) -> int:
-    return sum(size + -size % 4 for size in _sizes(tokens, slots))
+    return sum(cdiv(size, 4) * 4 for size in _sizes(tokens, slots))
 
 
 def plan_segments(token_slots: np.ndarray, tokens: int, slots: int) -> np.ndarray:
-    """The words for `bind_segments`. `token_slots` has no padding, and `slots` for no adapter."""
+    """The buffer for `bind_segments`. `token_slots` has no padding, and a token without an adapter
+    has the value `slots` there."""
     words, step = np.zeros(count_words(tokens, slots), np.int32), tile_tokens(tokens)
     order, bounds, tiles = _sections(words, tokens, slots)
     order[:] = np.arange(tokens)

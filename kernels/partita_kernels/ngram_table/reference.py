@@ -42,11 +42,8 @@ def look_up(
     before the first token, count as `eos`.
     """
     tokens, rows, positions = history
-    mixed, ended, by_order = (
-        tokens[rows, positions].long() * hashes.multipliers[0],
-        positions < 0,
-        [],
-    )
+    mixed = tokens[rows, positions].long() * hashes.multipliers[0]
+    ended, by_order = positions < 0, []
     for back, multiplier in enumerate(hashes.multipliers[1:], 1):
         earlier = tokens[rows, (positions - back).clamp_min(0)].long()
         ended = ended | (positions < back) | (earlier == eos)

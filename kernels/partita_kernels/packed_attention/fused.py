@@ -1,4 +1,4 @@
-"""On Hopper, whose tensor cores torch's kernel leaves half idle."""
+"""A kernel for Hopper only, where torch's own leaves the tensor cores half idle."""
 
 import math
 from dataclasses import dataclass

@@ -8,8 +8,8 @@ COUNT_SHIFT = 16  # a table's entry is an expert, and above these bits how many 
 
 
 def pack_table(table: Tensor, experts: int) -> Tensor:
-    """The experts' kernels take a token to an expert only once. So a row's first mention of one
-    counts for its repeats, and those become other experts, which count for nothing."""
+    """A row may repeat an expert, but the MoE kernels take a token to each only once. So its first
+    mention carries the number of mentions, and each repeat becomes an unused expert, of count 0."""
     table, choices = table.long(), table.shape[1]
     same = table[:, :, None] == table[:, None]
     repeats = same.tril(-1).any(2)

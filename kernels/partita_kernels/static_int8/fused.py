@@ -10,7 +10,7 @@ from partita_kernels.operands import Activations
 
 # x and codes are contiguous [tokens, WIDTH], and scales is [tokens]. Grid: (tokens,).
 @triton.jit
-def _encode_static(
+def _quantize_static(
     x: tl.tensor,
     calibration: tl.tensor,
     codes: tl.tensor,
@@ -35,5 +35,5 @@ def quantize(x: Tensor, calibration: Tensor) -> Activations:
     scales = x.new_empty(tokens, 1, dtype=torch.float32)
     block = triton.next_power_of_2(width)
     tensors = (x, calibration, codes, scales)
-    launch(_encode_static, (tokens,), *tensors, width, block, num_warps=warps_for(block))
+    launch(_quantize_static, (tokens,), *tensors, width, block, num_warps=warps_for(block))
     return Activations(x, codes, scales)

@@ -1,4 +1,4 @@
-"""What lies around the two GEMMs of Qwen's gates, which are one for each channel of each stream."""
+"""The kernels around the two GEMMs that give Qwen a gate for each channel of each stream."""
 
 import torch
 import triton

@@ -9,8 +9,8 @@ from torch import Tensor
 class Mixing:
     norm_eps: float
     eps: float  # keeps every gate and every sum above zero
-    rounds: int  # of Sinkhorn's; 0: the streams do not mix
-    magnitude: float = 0.0  # of their gates for writing then; 0: they are only read
+    rounds: int  # Sinkhorn iterations; 0: the streams do not mix
+    magnitude: float = 0.0  # of the write gates, if the streams do not mix; 0: it only reads
 
 
 def read(
