@@ -35,7 +35,8 @@ from framework.runner.runner import Runner
 from framework.runner.sampling.reports import Reporter
 from framework.runner.sampling.sampler import Sampler
 from framework.runner.speculation.block_drafter import BlockDrafter
-from framework.runner.speculation.drafters import LayerDrafter, NgramDrafter
+from framework.runner.speculation.drafters import NgramDrafter
+from framework.runner.speculation.layer_drafter import LayerDrafter
 from framework.runner.speculation.states import AcceptedStates
 
 if TYPE_CHECKING:  # one rank does without torch.distributed

@@ -14,8 +14,8 @@ from framework.layers.bidirectional.encoder import EncoderModel
 from framework.layers.bidirectional.pooler import token_weights
 from framework.protocol import Control, Reply, Submit
 from framework.runner.control.profiler import Profiler
-from framework.runner.sampling.reports import Pending
-from framework.runner.tables import to_device
+from framework.runner.sampling.pending import Pending
+from framework.runner.transfer import to_device
 from framework.scheduler.step import Step
 from framework.spec.pooler import Mode
 from partita_kernels.packed_attention.reference import Packing

@@ -15,7 +15,7 @@ from framework.runner.arrangement import FlatStep, arrange
 from framework.runner.buffers import Buffers
 from framework.runner.cache.metadata import StepCaches
 from framework.runner.hooks.base import Hook
-from framework.runner.sampling.reports import Pending
+from framework.runner.sampling.pending import Pending
 from framework.runner.sampling.sampler import Sampler
 from framework.scheduler.step import Step
 from partita_kernels.attention.interface import StepShape

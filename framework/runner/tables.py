@@ -5,29 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from framework.arithmetic import cdiv, round_up
 from framework.cache.table import NO_PAGE
 from framework.planner.plan import Plan
 from framework.protocol import Submit
+from framework.runner.transfer import to_device
 from framework.scheduler.step import Admission, Step
 from partita_kernels.attention.interface import Sequences
 from partita_kernels.embedding.reference import SUPPLIED
 
 COLDEST = 1e-6  # a lower temperature is greedy
-
-
-def to_device(values: np.ndarray | list, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Copy without waiting for the steps in flight, as a copy from unpinned memory would."""
-    host = torch.as_tensor(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
-
-
-def send(values: np.ndarray, target: Tensor) -> None:
-    """As `to_device`, into the start of a buffer that graphs read."""
-    host = torch.from_numpy(values)
-    target[: len(host)].copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
 
 
 class TableKey(NamedTuple):

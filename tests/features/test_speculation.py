@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from framework.engine.grammar import GrammarCompiler
 from framework.errors import ConfigError, PartitaError
 from framework.protocol import Grammar, LogprobsRequest, Sampling
-from framework.runner.speculation.drafters import LayerDrafter
+from framework.runner.speculation.layer_drafter import LayerDrafter
 from partita import LLM
 from tests.features.drafts import Eagle, Eagle3, Mtp, NemotronMtp, QwenMtp, SparseMtp
 from tests.parallel.serving import generate

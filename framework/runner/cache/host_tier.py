@@ -17,7 +17,7 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.cache.metadata import StepCaches
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 from framework.scheduler.step import Step
 from partita_kernels.attention.interface import StepShape
 

@@ -7,7 +7,7 @@ from framework.cache.table import NO_PAGE
 from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 
 
 class Snapshots(Hook):

@@ -15,7 +15,7 @@ from framework.planner.adapters import RANK_STEP, WEIGHTS_FILE, AdapterConfig
 from framework.planner.plan import Plan
 from framework.runner.arrangement import FlatStep
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import send
+from framework.runner.transfer import send
 from framework.scheduler.step import NO_SLOT
 from framework.weights.adapter import read_factors
 from partita_kernels.attention.interface import StepShape

@@ -7,7 +7,7 @@ from torch import Tensor
 from framework.layers.context import Batch
 from framework.runner.arrangement import FlatStep
 from framework.runner.graphs import Call
-from framework.runner.sampling.reports import Pending
+from framework.runner.sampling.pending import Pending
 from partita_kernels.attention.interface import StepShape
 
 

@@ -8,7 +8,7 @@ import torch
 from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 
 HASH_ROWS_AT_ONCE = 1024
 

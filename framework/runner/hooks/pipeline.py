@@ -9,7 +9,8 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.hooks.base import Hook
 from framework.runner.sampling.reports import Reporter
-from framework.runner.tables import Tables, to_device
+from framework.runner.tables import Tables
+from framework.runner.transfer import to_device
 from framework.scheduler.step import Step
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 
 
 class FeatureCache:

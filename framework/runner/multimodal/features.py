@@ -18,7 +18,7 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.hooks.base import Hook
 from framework.runner.multimodal.feature_cache import FeatureCache
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 
 Key = tuple[str, bytes]  # with the request's salt, since a hit shows in the time that it takes
 

@@ -17,7 +17,7 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.cache.metadata import StepCaches
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import send
+from framework.runner.transfer import send
 from framework.spec.tower import Tower
 from partita_kernels.attention.interface import StepShape
 from partita_kernels.embedding.reference import RopeShifts

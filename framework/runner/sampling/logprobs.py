@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.protocol import LogprobsRequest, TokenLogprobs
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 from partita_kernels.logprobs.reference import Sampled, pack
 from partita_kernels.ops import Ops
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from framework.layers.bidirectional.parts import Chain
 from framework.layers.bidirectional.pooler import token_weights
 from framework.protocol import Submit
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 from framework.spec.pooler import Mode
 
 

@@ -13,8 +13,9 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.graphs import Call
 from framework.runner.sampling.logprobs import Scores
+from framework.runner.sampling.pending import Pending
 from framework.runner.sampling.records import Records
-from framework.runner.sampling.reports import Pending, Reporter
+from framework.runner.sampling.reports import Reporter
 from partita_kernels.adjustments.reference import History
 from partita_kernels.logprobs.reference import Sampled
 from partita_kernels.sampling.interface import SamplerBackend

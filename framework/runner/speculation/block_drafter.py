@@ -10,7 +10,7 @@ from framework.layers.context import Batch
 from framework.planner.plan import Plan
 from framework.runner.arrangement import arrange
 from framework.runner.cache.metadata import StepCaches
-from framework.runner.speculation.drafters import LearnedDrafter
+from framework.runner.speculation.learned_drafter import LearnedDrafter
 from framework.scheduler.step import Step
 from partita_kernels.attention.interface import StepShape
 from partita_kernels.sampling.reference import Draws

@@ -10,7 +10,7 @@ from framework.runner.buffers import Buffers
 from framework.runner.cache.metadata import StepCaches
 from framework.runner.graphs import Call
 from framework.runner.hooks.base import Hook
-from framework.runner.sampling.reports import Pending
+from framework.runner.sampling.pending import Pending
 from framework.runner.speculation.verifier import Verifier
 from partita_kernels.attention.interface import StepShape
 

@@ -15,8 +15,8 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.graphs import Call
 from framework.runner.hooks.base import Hook
-from framework.runner.sampling.reports import Pending
-from framework.runner.tables import send
+from framework.runner.sampling.pending import Pending
+from framework.runner.transfer import send
 
 
 class Verifier(Hook):
