@@ -33,7 +33,7 @@ class Layer(Composite):
 
     encoding: Encoding = "plain"  # the form in which it wants its input
     keep_plain = False  # and whether it also wants it unquantised
-    row_wise = False  # whether it can take any of a step's tokens without the others
+    row_wise = False  # whether a token's output depends on no other token
     moe: Any = None  # its `MoeLayer`
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
@@ -44,11 +44,16 @@ class Layer(Composite):
         """Called before the norm that makes its input."""
 
     def accept(self, drafted: Tensor, caches: Caches) -> None:
-        """Take a state through the last step's accepted tokens, which are listed as in `Work`."""
+        """Advance the state by the last step's accepted tokens, which are listed as in `Work`."""
 
     def feeds(self, first: Any) -> None:
         """Ask for the input as the `Linear` that takes it wants it."""
         self.encoding, self.keep_plain = first.encoding, first.keep_plain
+
+
+def input_for(linear: Any, x: Activations, encoding: Encoding) -> Activations:
+    """`x` was quantised as `encoding` for another `Linear`, which may not suit this one."""
+    return x if linear.encoding == encoding else Activations(x.operand("plain"))
 
 
 class Parameter:

@@ -1,6 +1,7 @@
 from torch import Tensor
 
 from framework.layers.attention.layer import AttentionLayer
+from framework.layers.base import input_for
 from framework.layers.block_sparse.spec import BlockSparseAttention
 from framework.layers.cache_scales import rescaled
 from framework.layers.context import Batch, Context, PagedView
@@ -20,8 +21,7 @@ class BlockSparseLayer(AttentionLayer):
         self._index = Linear(context, *spec.index_projections)
         self._index_norms = [NormLayer(norm, context) for norm in spec.index_norms]
         self.parts = (*self.parts, self._index, *self._index_norms)
-        self._shares_input = self._index.encoding == self.encoding
-        self.keep_plain = self.keep_plain or not self._shares_input
+        self.keep_plain = self.keep_plain or self._index.encoding != self.encoding
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         queries, cache = self._store(self._project(x, batch), batch)
@@ -46,7 +46,7 @@ class BlockSparseLayer(AttentionLayer):
         spec, cache = self._spec, batch.caches.paged(self._spec.index_name, self._rope)
         (keys,) = cache.planes
         queries = self._ops.rope.rope_and_store(
-            self._index(x if self._shares_input else Activations(x.plain)),
+            self._index(input_for(self._index, x, self.encoding)),
             cache.angles,
             cache.slots,
             keys,

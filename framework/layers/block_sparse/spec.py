@@ -13,6 +13,11 @@ SPLIT_TOKENS, PARTS = 64, 8
 ENTRY_BYTES = 8  # of a list: a score and its block
 
 
+def partials_bytes(heads: int, head_dim: int) -> int:
+    """Of the float32 results and log sums of a small step, whose blocks are split."""
+    return SPLIT_TOKENS * PARTS * heads * (head_dim + 1) * 4
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChosenBlocks(Paged):
     """Keys and values that the layer's own kernels read."""
@@ -64,11 +69,10 @@ class BlockSparseAttention(Attention):
         # Lists and the choice are counted in values of two bytes.
         choosing = blocks * (SPLITS * ENTRY_BYTES // 2 + 2)
         more_lists = FEW_TOKENS * (SPLITS_OF_FEW - SPLITS) * blocks * ENTRY_BYTES
-        partials = SPLIT_TOKENS * PARTS * cache.heads * (self.head_dim + 1) * 4
         return Cost(
             workspace=dense.workspace + 2 * queries + self.index_dim + choosing,
             flops=dense.flops + 2 * queries * context * (context >= read),
-            scratch_bytes=more_lists + partials,
+            scratch_bytes=more_lists + partials_bytes(cache.heads, self.head_dim),
         )
 
     def fused(self) -> Iterator[list[str]]:

@@ -1,10 +1,10 @@
 from dataclasses import replace
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from framework.layers.base import Composite, Layer, Parameter
+from framework.layers.base import Composite, Layer, Parameter, input_for
+from framework.layers.compressed_attention.entries import choose_entries, store_inputs
 from framework.layers.compressed_attention.spec import (
     CompressedAttention,
     Compressor,
@@ -20,28 +20,6 @@ from partita_kernels.compressed_attention.reference import Lines
 from partita_kernels.operands import Activations
 
 
-def choose_entries(
-    kernels: ModuleType,
-    queries: Tensor,
-    weights: Tensor,
-    angles: Tensor,
-    keys: Lines,
-    top_k: int,
-    *,
-    interleaved: bool = True,
-) -> Tensor:
-    """To the `kernels` of DSA's indexer, entries are the tokens of a shorter sequence.
-
-    The publishers scale the scores by positive constants, which change no choice.
-    """
-    lasts = ((keys.lookup.positions + 1) // keys.ratio - 1).clamp_min_(0)
-    lookup = keys.lookup._replace(positions=lasts, page_size=keys.cache.shape[2])
-    chosen: Tensor = kernels.choose(
-        queries, weights, angles, keys.cache, lookup, top_k=top_k, interleaved=interleaved
-    )
-    return chosen
-
-
 class CompressorLayer(Composite):
     def __init__(self, spec: Compressor, rope: Rope, context: Context) -> None:
         self._spec, self._rope = spec, context.rope(rope)
@@ -54,9 +32,8 @@ class CompressorLayer(Composite):
         """The entries, with those that this step completes."""
         spec = self._spec
         waiting, done = (batch.caches.paged(name, self._rope) for name in (spec.inputs, spec.name))
-        self._kernels.copy_and_store(self._linear(Activations(x)), waiting.slots, waiting.planes[0])
-        inputs = Lines(waiting.planes[0], waiting.lookup)
-        entries = Lines(done.planes[0], done.lookup, spec.ratio)
+        projected = self._linear(Activations(x))
+        inputs, entries = store_inputs(self._kernels, projected, waiting, done, spec.ratio)
         weights = (self._bias.values, self._norm.weight, self._rope.frequencies)
         self._kernels.compress(inputs, entries, *weights, spec.norm_eps)
         return entries
@@ -66,8 +43,8 @@ class EntryIndexerLayer(Composite):
     def __init__(self, spec: EntryIndexer, rope: Rope, context: Context) -> None:
         self._spec, self._indexer = spec, context.ops.module("indexer")
         self._kernels = context.ops.module("compressed_attention")
-        # DSA's kernels rotate leading channels, so they get rotated queries and no turn.
-        self._no_turn = context.rope(replace(rope, frequencies=(0.0,)))
+        # DSA's kernels rotate leading channels, so we rotate first, and give them angles of zero.
+        self._no_rope = context.rope(replace(rope, frequencies=(0.0,)))
         self.query = Linear(context, spec.query)
         self._head_weights = Linear(context, spec.head_weights)
         self._compressor = CompressorLayer(spec.compressor, rope, context)
@@ -78,8 +55,8 @@ class EntryIndexerLayer(Composite):
         queries = self.query(low_rank).unflatten(1, (spec.heads, -1))
         rotated = self._kernels.rotate_heads(queries, angles).view_as(queries)
         weights = self._head_weights.partials(Activations(x), precise=True)
-        no_turn = batch.caches.paged(spec.compressor.name, self._no_turn).angles
-        return choose_entries(self._indexer, rotated, weights, no_turn, keys, spec.top_k)
+        no_rope = batch.caches.paged(spec.compressor.name, self._no_rope).angles
+        return choose_entries(self._indexer, rotated, weights, no_rope, keys, spec.top_k)
 
 
 class CompressedAttentionLayer(Layer):
@@ -108,11 +85,8 @@ class CompressedAttentionLayer(Layer):
         self.keep_plain = self._compressor is not None
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        spec, kernels, cache = (
-            self._spec,
-            self._kernels,
-            batch.caches.paged(self._spec.name, self._rope),
-        )
+        spec, kernels = self._spec, self._kernels
+        cache = batch.caches.paged(spec.name, self._rope)
         low_rank, key = self._down(x).split((spec.query_rank, spec.head_dim), dim=1)
         stored = (key, cache.angles, cache.slots, cache.planes[0])
         kernels.norm_rope_and_store(*stored, norm=self._key_norm.weight, eps=spec.norm_eps)
@@ -129,7 +103,7 @@ class CompressedAttentionLayer(Layer):
             window=spec.window,
             scale=spec.head_dim**-0.5,
         )
-        # The values were rotated as keys, and turning back leaves only their relative positions.
+        # The values were rotated as keys, and undoing that leaves only their relative positions.
         groups = kernels.rotate_heads(attended, cache.angles, back=True, groups=len(self._groups))
         parts = [linear(Activations(groups[:, at])) for at, linear in enumerate(self._groups)]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
@@ -140,6 +114,5 @@ class CompressedAttentionLayer(Layer):
     ) -> Tensor | None:
         if not self._indexer:
             return None
-        if self._indexer.query.encoding != self._query.encoding:
-            low_rank = Activations(low_rank.operand("plain"))
+        low_rank = input_for(self._indexer.query, low_rank, self._query.encoding)
         return self._indexer(x.operand("plain"), low_rank, angles, batch)

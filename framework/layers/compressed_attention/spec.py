@@ -2,13 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from framework.layers.sparse_attention.spec import (
-    ENTRY_BYTES,
-    PROGRAMS,
-    ROOM,
-    SPLIT_TOKENS,
-    SPLITS,
-)
+from framework.layers.sparse_attention.spec import ENTRY_BYTES, indexer_scratch_bytes
 from framework.spec.caches import Lines
 from framework.spec.layer import Cost, LayerSpec
 from framework.spec.rope import Rope
@@ -20,7 +14,7 @@ def choice_cost(queries: int, top_k: int, entries: int) -> Cost:
     return Cost(
         workspace=2 * queries + top_k * (4 + ENTRY_BYTES) // 2,
         flops=2 * queries * entries * (entries > top_k),
-        scratch_bytes=(PROGRAMS * ROOM + SPLIT_TOKENS * (SPLITS - 1)) * top_k * ENTRY_BYTES,
+        scratch_bytes=indexer_scratch_bytes(top_k),
     )
 
 

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.layers.base import Composite, Layer, Parameter
-from framework.layers.compressed_attention.layer import choose_entries
+from framework.layers.compressed_attention.entries import choose_entries, store_inputs
 from framework.layers.context import Batch, Context, RopeTable
 from framework.layers.linear import Linear
 from framework.layers.norm import NormLayer
@@ -14,8 +14,8 @@ from partita_kernels.operands import Activations
 
 
 class PooledIndexerLayer(Composite):
-    def __init__(self, spec: PooledIndexer, no_turn: RopeTable, context: Context) -> None:
-        self._spec, self._no_turn, self._indexer = spec, no_turn, context.ops.module("indexer")
+    def __init__(self, spec: PooledIndexer, no_rope: RopeTable, context: Context) -> None:
+        self._spec, self._no_rope, self._indexer = spec, no_rope, context.ops.module("indexer")
         self._kernels = context.ops.module("compressed_attention")
         self._query, self._keys = Linear(context, spec.query), Linear(context, spec.key, spec.gate)
         self._head_weights = Linear(context, spec.head_weights)
@@ -24,13 +24,11 @@ class PooledIndexerLayer(Composite):
         self.parts = (self._query, self._keys, self._head_weights, self._bias, *self._norm)
 
     def __call__(self, x: Activations, low_rank: Activations, batch: Batch) -> Tensor:
-        spec, rope, lines = self._spec, self._no_turn, self._keys(x)
+        spec, rope, lines = self._spec, self._no_rope, self._keys(x)
         keys, (gain, bias) = lines[:, : spec.head_dim], (part.values for part in self._norm)
         keys.copy_(F.layer_norm(keys.float(), gain.shape, gain, bias, spec.norm_eps))
         waiting, done = (batch.caches.paged(name, rope) for name in (spec.inputs, spec.name))
-        self._kernels.copy_and_store(lines, waiting.slots, waiting.planes[0])
-        inputs = Lines(waiting.planes[0], waiting.lookup)
-        pooled = Lines(done.planes[0], done.lookup, spec.group)
+        inputs, pooled = store_inputs(self._kernels, lines, waiting, done, spec.group)
         self._kernels.compress(inputs, pooled, self._bias.values, None, rope.frequencies, 0.0)
         queries = self._query(low_rank).unflatten(1, (spec.heads, -1))
         weights = self._head_weights.partials(x, precise=True)
@@ -40,14 +38,14 @@ class PooledIndexerLayer(Composite):
 class PooledAttentionLayer(Layer):
     def __init__(self, spec: PooledAttention, context: Context) -> None:
         assert spec.query_down and spec.query_norm
-        self._spec, self._no_turn = spec, context.rope(spec.rope)
+        self._spec, self._no_rope = spec, context.rope(spec.rope)
         self._kernels = context.ops.module("compressed_attention")
         self._attention = reference if context.attends_in_pytorch else self._kernels
         self._down = Linear(context, spec.query_down, spec.latent_down)
         self._query, self._output = Linear(context, spec.query), Linear(context, spec.output)
         self._query_norm = NormLayer(spec.query_norm, context)
         self._latent_norm = NormLayer(spec.latent_norm, context)
-        self._indexer = PooledIndexerLayer(spec.indexer, self._no_turn, context)
+        self._indexer = PooledIndexerLayer(spec.indexer, self._no_rope, context)
         latent_up, dims = Linear(context, spec.latent_up), (spec.plain_dim, spec.value_dim)
         by_head = latent_up.weight.values.unflatten(0, (-1, sum(dims)))
         self._to_keys, self._to_values = by_head.split(dims, dim=1)
@@ -59,7 +57,7 @@ class PooledAttentionLayer(Layer):
         self.keep_plain = True
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        spec, cache = self._spec, batch.caches.paged(self._spec.name, self._no_turn)
+        spec, cache = self._spec, batch.caches.paged(self._spec.name, self._no_rope)
         low_rank, latent = self._down(x).split([len(rows) for rows in self._down.rows], dim=1)
         stored = (latent, cache.angles, cache.slots, cache.planes[0])
         self._kernels.norm_rope_and_store(*stored, norm=self._latent_norm.weight, eps=spec.norm_eps)

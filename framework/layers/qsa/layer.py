@@ -2,13 +2,12 @@ import torch
 from torch import Tensor
 
 from framework.layers.attention.layer import AttentionLayer
-from framework.layers.compressed_attention.layer import choose_entries
+from framework.layers.compressed_attention.entries import choose_entries, store_inputs
 from framework.layers.context import Batch, Context
 from framework.layers.linear import Linear
 from framework.layers.norm import NormLayer
 from framework.layers.qsa.spec import QwenSparseAttention
 from partita_kernels.block_sparse import reference
-from partita_kernels.compressed_attention.reference import Lines
 from partita_kernels.operands import Activations
 
 
@@ -40,9 +39,7 @@ class QwenSparseLayer(AttentionLayer):
         spec, rope, dim = self._spec, self._rope, self._spec.index_dim
         queries, keys = self._index(x).split((spec.index_heads * dim, dim), dim=1)
         waiting, done = (batch.caches.paged(n, rope) for n in (spec.index_inputs, spec.index_name))
-        self._pooling.copy_and_store(keys, waiting.slots, waiting.planes[0])
-        inputs = Lines(waiting.planes[0], waiting.lookup)
-        pooled = Lines(done.planes[0], done.lookup, spec.group)
+        inputs, pooled = store_inputs(self._pooling, keys, waiting, done, spec.group)
         norm = self._key_norm
         self._pooling.average(
             inputs, pooled, norm.weight, rope.frequencies, rope.gain, norm.spec.eps

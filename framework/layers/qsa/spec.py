@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from framework.layers.attention.spec import Attention
-from framework.layers.block_sparse.spec import PARTS, SPLIT_TOKENS, ChosenBlocks
+from framework.layers.block_sparse.spec import ChosenBlocks, partials_bytes
 from framework.layers.compressed_attention.spec import choice_cost
 from framework.spec.caches import Lines, Paged
 from framework.spec.layer import Cost
@@ -58,7 +58,7 @@ class QwenSparseAttention(Attention):
     def cost(self, shard: Shard, context: int) -> Cost:
         dense = super().cost(shard, min(context, self.top_groups * self.group))
         choice = choice_cost(self.index_projection.outputs, self.top_groups, context // self.group)
-        partials = SPLIT_TOKENS * PARTS * self.heads // shard.size * (self.head_dim + 1) * 4
+        partials = partials_bytes(self.heads // shard.size, self.head_dim)
         return Cost(
             workspace=dense.workspace + choice.workspace,
             flops=dense.flops + choice.flops,

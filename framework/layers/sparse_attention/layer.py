@@ -1,16 +1,11 @@
 from torch import Tensor
 
-from framework.layers.base import Composite, Parameter
+from framework.layers.base import Composite, Parameter, input_for
 from framework.layers.context import Batch, Context, PagedView, RopeTable
 from framework.layers.linear import Linear
 from framework.layers.mla.layer import LatentAttentionLayer, Latents
 from framework.layers.sparse_attention.spec import GatedSparseAttention, Indexer, SparseAttention
-from partita_kernels.operands import Activations, Encoding
-
-
-def _input_of(linear: Linear, x: Activations, encoding: Encoding) -> Activations:
-    """`x` was quantised for another matrix, in `encoding`."""
-    return x if linear.encoding == encoding else Activations(x.operand("plain"))
+from partita_kernels.operands import Activations
 
 
 class IndexerLayer(Composite):
@@ -63,8 +58,8 @@ class SparseAttentionLayer(LatentAttentionLayer):
         spec, stored = self._spec, super().store(x, batch)
         if indexer := self._indexer:
             assert self._query_up and stored.compressed
-            keys = indexer.store(_input_of(indexer.key, x, self.encoding), batch)
-            compressed = _input_of(indexer.query, stored.compressed, self._query_up[1].encoding)
+            keys = indexer.store(input_for(indexer.key, x, self.encoding), batch)
+            compressed = input_for(indexer.query, stored.compressed, self._query_up[1].encoding)
             chosen = indexer.choose(x.operand("plain"), compressed, keys, self._top_k)
             batch.caches.set_choice(chosen)
         attended = batch.caches.over_choice(spec.name).attend_latent(
@@ -74,7 +69,7 @@ class SparseAttentionLayer(LatentAttentionLayer):
 
     def store(self, x: Activations, batch: Batch) -> Latents:
         if indexer := self._indexer:
-            indexer.store(_input_of(indexer.key, x, self.encoding), batch)
+            indexer.store(input_for(indexer.key, x, self.encoding), batch)
         return super().store(x, batch)
 
     def _gated(self, attended: Tensor, x: Activations) -> Tensor:
@@ -90,6 +85,6 @@ class GatedSparseLayer(SparseAttentionLayer):
         self.keep_plain = self.keep_plain or self._gate.encoding != self.encoding
 
     def _gated(self, attended: Tensor, x: Activations) -> Tensor:
-        gates = self._gate(_input_of(self._gate, x, self.encoding)).view_as(attended)
+        gates = self._gate(input_for(self._gate, x, self.encoding)).view_as(attended)
         gated: Activations = self._ops.activation.gate_heads(attended.flatten(1), gates, "plain")
         return gated.operand("plain")

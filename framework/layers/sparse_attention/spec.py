@@ -13,6 +13,10 @@ PROGRAMS, ROOM, SPLIT_TOKENS, SPLITS = 256, 8, 128, 16
 ENTRY_BYTES = 8  # of a list: a score and its position
 
 
+def indexer_scratch_bytes(top_k: int) -> int:
+    return (PROGRAMS * ROOM + SPLIT_TOKENS * (SPLITS - 1)) * top_k * ENTRY_BYTES
+
+
 @dataclass(frozen=True, kw_only=True)
 class Indexer:
     """Every rank holds all of it, and makes the same choice."""
@@ -66,18 +70,17 @@ class SparseAttention(LatentAttention):
         return caches
 
     def cost(self, shard: Shard, context: int) -> Cost:
-        width = 2 * self.latent_dim + self.rope_dim  # prefills too stay in the latent space
+        width = 2 * self.latent_dim + self.rope_dim  # even prefills stay in the latent space
         flops = 2 * self.heads * width * min(context, self.top_k) // shard.size
         # The choice, as positions and as slots. An int32 counts as two values.
         workspace = super().cost(shard, context).workspace + 4 * self.top_k
         if self.indexer is None:
             return Cost(workspace=workspace, flops=flops)
         queries = self.indexer.query.outputs
-        lists = PROGRAMS * ROOM + SPLIT_TOKENS * (SPLITS - 1)
         return Cost(
             workspace=workspace + queries + self.top_k * ENTRY_BYTES // 2,
             flops=flops + 2 * queries * context * (context >= self.top_k),
-            scratch_bytes=lists * self.top_k * ENTRY_BYTES,
+            scratch_bytes=indexer_scratch_bytes(self.top_k),
         )
 
     def adaptable(self) -> list[Projection]:
