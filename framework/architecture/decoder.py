@@ -19,7 +19,7 @@ from framework.spec.tensors import Norm, Projection, Shard, Vector, Weight
 from framework.spec.tower import Tower
 from framework.spec.wrappers import HEAD
 
-DRAFT = "#draft"  # after the names of a draft's caches
+DRAFT = "#draft"  # the suffix of a draft's cache names
 UNBOUNDED_CONTEXT = 2**17  # for a model none of whose layers has a limit
 
 
@@ -33,7 +33,7 @@ class Block:
     gain: float = 1.0
     starts_layer: bool = False  # if no block says so, every second one does
     scalar: Vector | None = None  # of one value
-    # With several streams: it gives the norm its input, and takes the place of the sum.
+    # With several streams: it reads the block's input from them, and replaces the residual sum.
     connection: Connection | None = None
 
     def own_weights(self) -> Iterator[Weight]:
@@ -85,7 +85,7 @@ class BlockDraft(DraftSpec):
     blocks: tuple[Block, ...]
     causal: frozenset[str]  # the attention layers in which a token sees none after it
     mask_token: int
-    block_size: int  # that it was trained on, with the last token
+    block_size: int  # that it was trained on, counting the request's last token
 
     @property
     def branches(self) -> list[LayerSpec]:
@@ -134,7 +134,7 @@ class Architecture:
     blocks: tuple[Block, ...]
     final_norm: Norm | None  # None: the final connection norms
     tied_head: bool
-    final_connection: Connection | None = None  # makes one of several streams, for that norm
+    final_connection: Connection | None = None  # merges the streams into one, for that norm
     embedding_gain: float = 1.0
     scales_given_embeddings: bool = True  # whether that gain also applies to `input_embeds`
     embedding_norm_eps: float | None = None  # of a norm without weights on what is looked up
@@ -142,7 +142,7 @@ class Architecture:
     logit_gain: float = 1.0
     logit_soft_cap: float | None = None
     unused: tuple[str, ...] = ()  # regular expressions for tensors that are harmless to skip
-    renames: tuple[tuple[str, str], ...] = ()  # other spellings in tensor names, and ours
+    renames: tuple[tuple[str, str], ...] = ()  # (another spelling in tensor names, ours)
     draft: Draft | None = None  # its own multi-token prediction layer
     tower: Tower | None = None
     pooler: Pooler | None = None  # of a checkpoint that was saved to embed or to classify
@@ -194,7 +194,10 @@ class Architecture:
 
     @cached_property
     def stage_starts(self) -> list[int]:
-        """Those that may begin a pipeline stage: layers that share KV or a choice stay together."""
+        """The blocks that may begin a pipeline stage.
+
+        Layers that share KV or an indexer stay together, and all that read token ids stay first.
+        """
         if self.prelude:  # only the residual passes from stage to stage
             return [0]
         owners: dict[str, int] = {}
@@ -210,7 +213,7 @@ class Architecture:
         return [start for start in self.layer_starts if start not in tied]
 
     def stage(self, index: int, stages: int) -> "Architecture":
-        """One of `stages` runs of whole layers. The last, which also samples, is never longer."""
+        """A pipeline stage of whole layers. The last also samples, so it gets no spare layer."""
         bounds = [0]
         for following in range(stages - 1, 0, -1):
             even = cdiv((stages - following) * self.layers, stages)

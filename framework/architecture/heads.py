@@ -10,7 +10,8 @@ from framework.spec.model_config import ModelConfig
 from framework.spec.pooler import MODULES, Mode, Pooler, ScoreActivation
 from framework.spec.stack import Affine, LayerNorm
 
-# By sentence-transformers' name, and its older switch. Several are joined in this order.
+# From sentence-transformers' name to ours, and to the `pooling_mode_*` switch of older configs.
+# Several modes are concatenated in this order.
 MODES: dict[str, tuple[Mode, str]] = {
     "cls": ("cls", "cls_token"),
     "max": ("max", "max_tokens"),

@@ -10,8 +10,8 @@ Key = tuple[int, Node]  # a group, and a node
 
 
 class HostPages:
-    """Callers touch a child before its parent, so the least recently used block is seldom one
-    that others hang on."""
+    """Callers touch a child before its parent, so the least recently used block seldom has
+    descendants here."""
 
     def __init__(self, total: int, tree: RadixTree, journal: Journal | None) -> None:
         self.total, self._tree, self._journal = total, tree, journal
@@ -34,7 +34,7 @@ class HostPages:
             self._drop_oldest()
 
     def keep(self, blocks: list[Block]) -> None:
-        """Copy those that are missing, or the last that fit. Children come before their parents."""
+        """Store those that are not here yet. If not all fit, the last do: parents come last."""
         room, first = self.total - self._reading_pages, len(blocks)
         while first and (room := room - len(blocks[first - 1].pages)) >= 0:
             first -= 1

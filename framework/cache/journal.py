@@ -38,8 +38,8 @@ def _digest(before: bytes, content: bytes) -> bytes:
     return blake2b(before + content, digest_size=16).digest()
 
 
-def _number(node: Node) -> int:
-    """A name for the node's whole prefix that depends on its content alone."""
+def _block_hash(node: Node) -> int:
+    """A hash of the node's whole prefix, which depends on its content alone."""
     unnamed: list[Node] = []
     named: Node | Namespace = node
     while isinstance(named, Node) and not named.digest:
@@ -62,20 +62,19 @@ class Journal:
         if group:
             return
         parent, content = node.edge
-        before = _number(parent) if isinstance(parent, Node) else None
+        before = _block_hash(parent) if isinstance(parent, Node) else None
         tokens, last = array("q", content).tolist(), self._events[-1] if self._events else None
-        if isinstance(last, BlockStored) and (last.block_hashes[-1], last.medium) == (
-            before,
-            medium,
+        if isinstance(last, BlockStored) and (
+            last.block_hashes[-1] == before and last.medium == medium
         ):
-            last.block_hashes.append(_number(node))
+            last.block_hashes.append(_block_hash(node))
             last.token_ids += tokens
             return
-        hashes, adapter = [_number(node)], node.adapter or None
+        hashes, adapter = [_block_hash(node)], node.adapter or None
         self._events.append(BlockStored(hashes, before, tokens, len(tokens), adapter, medium))
 
     def removed(self, blocks: list[tuple[int, Node]], medium: str) -> None:
-        if hashes := [_number(node) for group, node in blocks if not group]:
+        if hashes := [_block_hash(node) for group, node in blocks if not group]:
             self._events.append(BlockRemoved(hashes, medium))
 
     def cleared(self) -> None:

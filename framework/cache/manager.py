@@ -27,7 +27,8 @@ class CacheManager:
             for index, group in enumerate(plan.groups)
         ]
         self.longest = plan.longest(pool_tokens, chunk)  # positions of a request that runs alone
-        self.growth = sum(g.pages for g in plan.groups if g.kind != "state")  # a page of tokens
+        # The pool's pages that one more page of tokens takes.
+        self.growth = sum(group.pages for group in plan.groups if group.kind != "state")
         self.trims = any(group.kind == "window" for group in plan.groups)
         # A snapshot needs a node, so a reply's tokens must then be keyed as they come.
         self.keys_replies = plan.reuse_prefixes and plan.has_state
@@ -96,9 +97,9 @@ class CacheManager:
     def release(self, table: PageTable, positions: int) -> None:
         """Empty the table. What it holds of the first `positions` stays in the cache."""
         self.pool.tree.extend(table.namespace, table.path, self._contents(table, positions))
-        sound = min(len(table.path), positions // self.page_size)
+        valid = min(len(table.path), positions // self.page_size)
         for group in reversed(self.groups):
-            group.release(table, sound)
+            group.release(table, valid)
         if table.path:
             self.pool.tree.let_go(table.path[-1])
         self._changes.grants.pop(table.row, None)

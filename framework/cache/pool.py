@@ -25,7 +25,7 @@ class Block(Struct, eq=False, gc=False):
     pages: list[int]
     pins: int = 1
     hits: int = 1  # requests that have used it
-    worth: int = 0  # while it is not pinned
+    priority: int = 0  # while it is not pinned; the lowest is evicted first
 
 
 class PagePool:
@@ -34,10 +34,10 @@ class PagePool:
         self.blocks: list[dict[Node, Block]] = [{} for _ in plan.groups]
         self.cached = 0  # pages of blocks that no request has pinned
         self._free = list(range(total, 0, -1))  # page 0 is for padding
-        # By worth, then least recently used first.
+        # By priority, then least recently used first.
         self._unpinned: defaultdict[int, OrderedDict[Block, None]] = defaultdict(OrderedDict)
         self._by_frequency = plan.eviction == "lfu"
-        self._floor = 0  # the last evicted worth: it rises, so old favourites leave in the end
+        self._floor = 0  # the last evicted priority; it rises, so that old hits lose their weight
 
     @property
     def available(self) -> int:
@@ -64,7 +64,7 @@ class PagePool:
         self._free += reversed(pages)
 
     def share(self, group: int, node: Node, pages: list[int]) -> Block:
-        """Hang a request's own pages, pinned, on a node that has no block of this group."""
+        """Make a pinned block of a request's own pages, at a node that has none of this group."""
         block = self.blocks[group][node] = Block(group, node, pages)
         node.holders += 1
         return block
@@ -82,24 +82,24 @@ class PagePool:
     def pin(self, blocks: list[Block]) -> None:
         for block in blocks:
             if not block.pins:
-                del self._unpinned[block.worth][block]
+                del self._unpinned[block.priority][block]
                 self.cached -= len(block.pages)
             block.pins += 1
             block.hits += 1
 
     def unpin(self, blocks: list[Block], lasting: bool = True) -> None:
-        """They are evicted in this order. A lower tier need not keep those not `lasting`."""
+        """They are evicted in this order. Unless `lasting`, a lower tier need not keep them."""
         for block in blocks:
             block.pins -= 1
             if not block.pins:
                 if self._by_frequency:
-                    block.worth = self._floor + min(block.hits, MOST_HITS)
-                self._unpinned[block.worth][block] = None
+                    block.priority = self._floor + min(block.hits, MOST_HITS)
+                self._unpinned[block.priority][block] = None
                 self.cached += len(block.pages)
 
     def discard(self, block: Block) -> None:
         """Evict a block that is not pinned, out of turn."""
-        del self._unpinned[block.worth][block]
+        del self._unpinned[block.priority][block]
         self._remove([block])
 
     def take_transfers(self) -> tuple[Copies, Copies, list[int]]:
@@ -107,7 +107,7 @@ class PagePool:
         return [], [], []
 
     def flush(self) -> None:
-        self._remove(self._least_worth(self.cached))
+        self._remove(self._pop_victims(self.cached))
 
     def check_idle(self) -> None:
         """With no request running, every page must be free or evictable."""
@@ -118,10 +118,10 @@ class PagePool:
             )
 
     def _evict(self, pages: int) -> None:
-        self._remove(self._least_worth(pages))
+        self._remove(self._pop_victims(pages))
 
-    def _least_worth(self, pages: int) -> list[Block]:
-        """Take blocks with so many pages out of the queue."""
+    def _pop_victims(self, pages: int) -> list[Block]:
+        """Take the next blocks to evict out of the queue, until they hold so many pages."""
         blocks = []
         while pages > 0:
             self._floor = min(self._unpinned)

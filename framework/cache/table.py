@@ -20,10 +20,10 @@ class Holding:
     shared: dict[int, Block] = field(default_factory=dict)  # by position; they are pinned
     first: int = 0  # the blocks before this one have been given up
     published: int = 0  # and those before this one have been offered to the tree
-    # For a state: the blocks after which its prompt wants snapshots, and its reply's latest.
-    stops: list[int] = field(default_factory=list)
-    reply_from: int = 0
-    latest: Block | None = None
+    # For a recurrent state.
+    stops: list[int] = field(default_factory=list)  # its prompt's snapshots follow so many blocks
+    reply_from: int = 0  # the position at which its reply begins
+    latest: Block | None = None  # its reply's latest snapshot
 
 
 @dataclass(slots=True, eq=False)
@@ -54,5 +54,6 @@ class Changes:
 
     grants: dict[int, list[Grant]] = field(default_factory=dict)  # by row
     snapshots: Copies = field(default_factory=list)
-    restores: Copies = field(default_factory=list)  # after those
-    pinned: list[tuple[Block, bool]] = field(default_factory=list)  # for them; whether it lasts
+    restores: Copies = field(default_factory=list)  # after the snapshots
+    # Blocks that stay pinned until those copies are sent, each with `lasting` for its unpinning.
+    pinned: list[tuple[Block, bool]] = field(default_factory=list)

@@ -36,7 +36,7 @@ class TieredPool(PagePool):
         return super().share(group, node, pages)
 
     def reserve(self, group: int, nodes: list[Node]) -> None:
-        # Making room on the device may push other blocks to the host, and these out of it.
+        # Making room on the device may push other blocks to the host, which could evict these.
         super().reserve(group, nodes)
         for node in nodes:
             if node not in self.blocks[group]:
@@ -68,7 +68,7 @@ class TieredPool(PagePool):
             self.journal.cleared()
 
     def _evict(self, pages: int) -> None:
-        blocks = self._least_worth(pages)
+        blocks = self._pop_victims(pages)
         if self._least_hits is None:
             self.host.keep(blocks)
         self._remove(blocks)

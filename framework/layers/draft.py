@@ -90,7 +90,8 @@ class DraftLayer(DraftNetwork):
         return logits, residual if self.spec.final_norm and not self.spec.normed_state else out
 
     def _enter(self, ids: Tensor, state: Tensor) -> tuple[Activations, Tensor]:
-        """Attention's input and the residual. No id is `SUPPLIED`, so any tensor can stand in."""
+        """Attention's input and the residual."""
+        # No id is `SUPPLIED`, so `state` only stands in for the given embeddings.
         table = self._embedding
         embedded = table.look_up(ids, state) if table else self._model.embed(ids, state)
         normed_state = _normed(self._state_norm, state)

@@ -26,7 +26,7 @@ SIZES = (1, 4, 16, 32, 64, 96)  # the steps that are tried, in tokens, besides t
 CHECKS = SLOTS.value + 1  # so that a slot is used again
 CALLS, REPLAYS = 10, 2
 TRIAL_WAIT_SECONDS = 10.0
-# The watchdog says more about a stuck rank, so it gets the first word.
+# The watchdog says more about a stuck rank, so it should fire first.
 AFTER_WATCHDOG_SECONDS = 120.0
 EPS = 1e-6
 

@@ -34,7 +34,7 @@ class Wire:
 
 
 class Meeting:
-    """Every rank of a group brings something, and waits for what all have brought."""
+    """A blocking all-gather of numbers or bytes among a group's ranks."""
 
     def __init__(self, ranks: dist.ProcessGroup) -> None:
         self._ranks = ranks

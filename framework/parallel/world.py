@@ -12,7 +12,7 @@ from framework.parallel.stage_ranks import StageRanks
 from framework.planner.plan import Plan
 
 # Ranks may wait long for one that downloads. It is the supervisor that notices a stuck rank.
-PATIENCE = timedelta(days=7)
+TIMEOUT = timedelta(days=7)
 
 
 class World:
@@ -20,7 +20,7 @@ class World:
         parallel = plan.parallel
         tp, pp = parallel.tp, parallel.pp
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=parallel.ranks, timeout=PATIENCE
+            "gloo", store=store, rank=rank, world_size=parallel.ranks, timeout=TIMEOUT
         )
         self.rank, self.stage = rank, rank // tp % pp
         assert dist.group.WORLD is not None
@@ -62,5 +62,5 @@ class World:
         distinct = sorted(set(members))
         if len(distinct) == 1:
             return None
-        ranks = dist.new_group(distinct, PATIENCE, backend)
+        ranks = dist.new_group(distinct, TIMEOUT, backend)
         return ranks if self.rank in distinct else None

@@ -5,6 +5,7 @@ from importlib import import_module
 
 import torch
 
+from framework.arithmetic import round_up
 from framework.errors import CheckpointError
 from framework.quant.format import Format, Gemm
 from framework.weights.source import Stored
@@ -28,7 +29,7 @@ class Nvfp4Blackwell(Format):
     ) -> Matrix:
         rows = sum(map(len, parts))
         codes = torch.empty(*experts, rows, inputs // 2, dtype=torch.uint8, device=device)
-        grid = (*experts, rows + -rows % 128, inputs // BLOCK)
+        grid = (*experts, round_up(rows, 128), inputs // BLOCK)
         scales = torch.zeros(grid, dtype=torch.float8_e4m3fn, device=device)
         extras = tuple(torch.ones(experts, dtype=torch.float32, device=device) for _ in range(3))
         return Matrix(codes, dtype, scales=scales, extras=extras)

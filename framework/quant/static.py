@@ -17,7 +17,7 @@ class StaticInt8(Int8):
     """A dense matrix takes plain input. Its `extras` are the input's [scale, zero point], and an
     offset for each row: the bias, less the zero point's share of the GEMM.
 
-    Experts share one encoding of their input, so they keep a scale a token.
+    Experts share one quantised input, so they keep a dynamic scale for each token.
     """
 
     def allocate(
@@ -71,15 +71,15 @@ def _union(*calibrations: tuple[float, ...]) -> tuple[float, float]:
 
 
 class _StaticGemm:
-    """The usual int8 GEMMs after our own encoding. The offsets hold the bias already."""
+    """The usual int8 GEMMs after our own quantisation. The offsets hold the bias already."""
 
-    def __init__(self, usual: Gemm, encoding: ModuleType) -> None:
-        self._usual, self._encoding = usual, encoding
+    def __init__(self, usual: Gemm, kernels: ModuleType) -> None:
+        self._usual, self._kernels = usual, kernels
 
     def _operands(self, x: Activations, weight: Matrix) -> tuple[Activations, Matrix, Tensor]:
         calibration, offsets = weight.extras
-        encoded = self._encoding.quantize(x.operand("plain"), calibration)
-        return encoded, weight._replace(encoding="int8"), offsets
+        quantized = self._kernels.quantize(x.operand("plain"), calibration)
+        return quantized, weight._replace(encoding="int8"), offsets
 
     def linear(self, x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return self._usual.linear(*self._operands(x, weight))

@@ -23,8 +23,10 @@ from partita_kernels.weight_only import layout, rounding
 
 
 class WeightOnly(Format):
-    """`Matrix` as in `partita_kernels.weight_only.layout`. The tables of some rows are their scales
-    and then their zero points or gains, if the format has any."""
+    """A `Matrix` as in `partita_kernels.weight_only.layout`.
+
+    The "tables" of a set of rows are their scales, and then any zero points or gains.
+    """
 
     @abstractmethod
     def _packing(self, inputs: int) -> Packing: ...
@@ -192,9 +194,8 @@ class Integers(WeightOnly):
         return dtype
 
     def _round(self, groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        return rounding.to_integers(groups, self.bits, self.asymmetric, dtype)[
-            : 2 + self.asymmetric
-        ]
+        codes, scales, zeros = rounding.to_integers(groups, self.bits, self.asymmetric, dtype)
+        return (codes, scales, zeros) if self.asymmetric else (codes, scales)
 
     def _kept(self, stored: Stored, device: torch.device) -> tuple[Tensor, ...] | None:
         if (scales := _own_scales(stored, self.group, device)) is None:
@@ -254,7 +255,7 @@ class ScatteredIntegers(Integers):
 
 
 def format_with(packing: Packing) -> WeightOnly:
-    """The format whose matrices are held so."""
+    """The format whose matrices have this packing."""
     bits, group = layout.BITS[packing.codes], packing.group
     if "input_groups" in packing.extras:
         return ScatteredIntegers(bits, group, True, packing.inputs)

@@ -21,11 +21,8 @@ class Buffers:
     def __init__(self, model: Decoder, plan: Plan, attention: BackendFactory, padded: bool) -> None:
         """With `padded`, steps take one of a few shapes, which can be compiled and captured."""
         self.context = context = model.context
-        architecture, device, tokens = (
-            model.architecture,
-            context.device,
-            plan.scheduler.max_batch_tokens,
-        )
+        architecture, device = model.architecture, context.device
+        tokens = plan.scheduler.max_batch_tokens
         self.buckets, self.graphs = Buckets(plan.max_decodes, tokens, padded), Graphs()
         self.pool = DevicePool(lay_out(plan, architecture), plan, device)
         self.tables = Tables(plan, self.pool.table_keys.values(), device)

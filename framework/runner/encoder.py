@@ -21,7 +21,7 @@ from framework.spec.pooler import Mode
 from partita_kernels.packed_attention.reference import Packing
 
 
-class _Batch(NamedTuple):
+class _EncoderStep(NamedTuple):
     requests: list[Submit]
     packing: Packing
     lengths: np.ndarray
@@ -37,7 +37,7 @@ class EncoderRunner:
     def __init__(self, model: EncoderModel, rank: int) -> None:
         self.model, self.device = model, model.context.device
         self._profiler = Profiler(rank)
-        self._launched: tuple[_Batch, Tensor]
+        self._launched: tuple[_EncoderStep, Tensor]
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
@@ -45,7 +45,9 @@ class EncoderRunner:
         firsts = np.cumsum(lengths) - lengths
         positions = np.arange(lengths.sum()) - np.repeat(firsts, lengths)
         requests = [admission.request for admission in step.admissions]
-        batch = _Batch(requests, Packing.of(step.counts, self.device), lengths, firsts, positions)
+        batch = _EncoderStep(
+            requests, Packing.of(step.counts, self.device), lengths, firsts, positions
+        )
         inputs = to_device(self._inputs(batch), self.device, torch.int64)
         rows = self._pooled_rows("cls", batch) if batch.only_cls else None
         self._launched = batch, self.model(inputs, batch.packing, rows)
@@ -86,7 +88,7 @@ class EncoderRunner:
             return Reply(command.id, str(error))
         return Reply(command.id)
 
-    def _inputs(self, batch: _Batch) -> np.ndarray:
+    def _inputs(self, batch: _EncoderStep) -> np.ndarray:
         architecture, positions, lengths = self.model.architecture, batch.positions, batch.lengths
         prompts = itertools.chain.from_iterable(request.prompt for request in batch.requests)
         ids = np.fromiter(prompts, np.int64, len(positions))
@@ -100,12 +102,12 @@ class EncoderRunner:
             positions = (counted - before) * real + padding_id
         return np.stack((ids, positions, segments))
 
-    def _pooled_rows(self, mode: Mode, batch: _Batch) -> Tensor:
+    def _pooled_rows(self, mode: Mode, batch: _EncoderStep) -> Tensor:
         skipped = np.array([each.pool_from for each in batch.requests])
         places = batch.firsts + (skipped if mode == "cls" else batch.lengths - 1)
         return to_device(places, self.device, torch.int64)
 
-    def _pool(self, mode: Mode, batch: _Batch, hidden: Tensor) -> Tensor:
+    def _pool(self, mode: Mode, batch: _EncoderStep, hidden: Tensor) -> Tensor:
         """float32 [sequences, hidden]"""
         if batch.only_cls:
             return hidden.float()

@@ -15,7 +15,7 @@ from framework.scheduler.step import Admission, Step
 from partita_kernels.attention.interface import Sequences
 from partita_kernels.embedding.reference import SUPPLIED
 
-COLDEST = 1e-6  # a lower temperature is greedy
+LEAST_TEMPERATURE = 1e-6  # a lower temperature is greedy
 
 
 class TableKey(NamedTuple):
@@ -47,8 +47,8 @@ class Tables:
         self._page_tables = []
         for key in sorted(set(keys)):
             group = groups[key.group]
-            blocks, stride = cdiv(plan.max_len, self.page_size), group.pages
-            columns, stride = (group.pages, 1) if group.kind == "state" else (blocks, stride)
+            blocks = cdiv(plan.max_len, self.page_size)
+            columns, stride = (group.pages, 1) if group.kind == "state" else (blocks, group.pages)
             host = np.zeros((rows + 1, columns), np.int32)
             self._page_tables.append(_PageTable(key, stride, end, host))
             end += round_up(host.size, 4)
@@ -73,7 +73,7 @@ class Tables:
         self.constrained = np.zeros(rows + 1, bool)
         self.supplies = np.zeros(rows + 1, bool)
         self.images_end = np.zeros(rows + 1, np.int64)  # the position after a row's last image
-        self.image_rows: set[int] = set()  # those of them above 0, so that text pays nothing
+        self.image_rows: set[int] = set()  # the rows with images, so that text pays nothing
 
     def update(self, step: Step, blank_page: int) -> None:
         if not (step.admissions or step.page_grants):
@@ -99,7 +99,7 @@ class Tables:
         self._buffer.scatter_(0, patch[0], patch[1].int())
 
     def among_images(self, sequences: Sequences) -> Iterator[tuple[int, ...]]:
-        """The row, start, count and first token of each that has images still to pass."""
+        """The row, start, count and first token of each sequence not yet past its last image."""
         for at in np.flatnonzero(sequences.starts < self.images_end[sequences.rows]).tolist():
             yield tuple(int(array[at]) for array in sequences[:4])
 
@@ -107,7 +107,7 @@ class Tables:
         row, request = admission.row, admission.request
         sampling = request.sampling
         self.requests[row] = request
-        greedy = sampling.temperature < COLDEST or sampling.top_k == 1
+        greedy = sampling.temperature < LEAST_TEMPERATURE or sampling.top_k == 1
         filters = (sampling.top_k, sampling.top_p, sampling.min_p)
         self.settings[row] = (0, 0, 1, 0) if greedy else (sampling.temperature, *filters)
         self.seeds[row] = divmod(sampling.seed, 1 << 32)

@@ -4,10 +4,10 @@ import math
 
 from framework.planner.plan import SpeculationPlan
 
-MEMORY = 24  # verified draft tokens that the acceptance is averaged over, about
+MEMORY = 24  # the acceptance is an average over about so many verified draft tokens
 LEAST_GAIN = 1.03  # the costs are estimates, so a smaller gain is not worth the risk
 PROBE_STEPS = (4, 64)  # while drafts fail, the pause between two tries doubles within this range
-PROMISING = 0.3  # one step's acceptance; among many requests, even a useless draft has some luck
+PROMISING = 0.3  # a step's acceptance that resets the pause; even a useless draft has some luck
 
 
 class DraftLength:

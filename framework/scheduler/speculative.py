@@ -46,7 +46,7 @@ class SpeculativeScheduler(Scheduler):
 
     def _grant_pages(self) -> bool:
         if self.cache.keys_replies:
-            # A state's snapshot must be taken exactly at the boundary, so no draft may be in doubt.
+            # A state's snapshot must be taken exactly at the boundary, with every draft verified.
             for row, sequence in self._decoding.items():
                 boundary = sequence.boundary
                 if (

@@ -49,7 +49,8 @@ class Step(Struct, kw_only=True):
     # Under dp_attention: the most tokens in any rank's step, and whether any holds a prefill.
     # A rank with no work of its own gets a step with no rows.
     agreed: tuple[int, bool] | None = None
-    agreed_drafts: tuple[int, int] = (0, 0)  # and the most sequences with drafts, and the longest
+    # Likewise: the most sequences with drafts on any rank, and the longest draft.
+    agreed_drafts: tuple[int, int] = (0, 0)
 
 
 class Extras(Struct, kw_only=True):
@@ -85,7 +86,7 @@ class Executor(Protocol):
 
         `masks` holds the allowed tokens by index in the step: ceil(vocabulary / 32) little-endian
         32-bit words, one bit a token. A sequence with drafts has a further mask for each, up to
-        the first that cannot stand.
+        the first that the grammar rejects.
         """
 
     def drafts(self) -> dict[int, list[int]]:

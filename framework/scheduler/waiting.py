@@ -6,7 +6,7 @@ from collections.abc import Callable
 from framework.scheduler.sequence import Sequence
 
 CANDIDATES = 32  # of the oldest; looking at them all would make a step's cost grow with the queue
-TOKENS_A_TURN = 256  # being passed over counts as so many cached tokens
+TOKENS_A_TURN = 256  # each time that it is passed over counts as so many cached tokens
 OVERDUE = -(2**31) + 1  # the priority after too long a wait; only a health probe's is lower
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -84,5 +85,5 @@ def _named(entries: Entries) -> Iterable[tuple[re.Match[str], Entry[Tensor]]]:
     return ((match, entries[name]) for name in names if (match := _NAME.fullmatch(name)))
 
 
-def _refuse(label: str, problem: str) -> None:
+def _refuse(label: str, problem: str) -> NoReturn:
     raise CheckpointError(f"{label} {problem}; use cache.dtype=auto")

@@ -16,7 +16,7 @@ from framework.planner.companions import module_files
 from framework.planner.manifest.entries import CODES, GAINS, INPUT_SCALES, SCALES, Entry, grid
 from framework.planner.manifest.model import Manifest
 from framework.planner.storage import MX_BLOCK, NVFP4_BLOCK, IntegerForm
-from framework.weights.integers import Integers
+from framework.weights.integers import PackedIntegers
 from framework.weights.joint_blocks import decode_joint_blocks
 from framework.weights.source import Stored
 from partita_kernels.operands import GROUP
@@ -51,7 +51,7 @@ def _cut(whole: Tensor, rows: range, columns: range) -> Tensor:
 
 
 def _stands_in(tensor: Tensor) -> bool:
-    """For one that a trainer is about to send, so that its values mean nothing."""
+    """Whether it is a placeholder for a tensor that a trainer will send, with no real values."""
     return not any(tensor.stride())
 
 
@@ -92,13 +92,13 @@ class CheckpointSource(Manifest[Tensor]):
     def entries(self) -> Mapping[str, Entry[Tensor]]:
         return self._entries
 
-    def _integers(self, projection: Projection, form: IntegerForm) -> Integers:
+    def _integers(self, projection: Projection, form: IntegerForm) -> PackedIntegers:
         codes, _, zeros, groups = (
             self._entries[name].tensor if name in self._entries else None
             for name in self._integer_names(projection)
         )
         assert codes is not None
-        integers = Integers.packed_by(self._storage.packer, form.bits, codes, zeros)
+        integers = PackedIntegers.packed_by(self._storage.packer, form.bits, codes, zeros)
         if groups is None:
             return integers
         adjacent = torch.arange(projection.inputs) // (form.group or projection.inputs)
@@ -136,14 +136,14 @@ class CheckpointSource(Manifest[Tensor]):
         scales, label = self._entries[name]
         if group > 1:  # these are many, so a rank reads only its own
             own = _cut(scales, rows, range(columns.start // group, cdiv(columns.stop, group)))
-            least_unsound = 0x7F if group == NVFP4_BLOCK else 0xFF  # NaN, and then negatives
-            sound = own.view(torch.uint8).max().item() < least_unsound
+            least_invalid = 0x7F if group == NVFP4_BLOCK else 0xFF  # NaN, and then negatives
+            valid = own.view(torch.uint8).max().item() < least_invalid
             scales = scales if group == NVFP4_BLOCK else scales.view(torch.float8_e8m0fnu)
         else:
             if scales.itemsize == 1:  # bare exponents
                 scales = scales.view(torch.float8_e8m0fnu).float()
-            sound = math.isfinite(scales.sum(dtype=torch.float32))
-        if not sound:
+            valid = math.isfinite(scales.sum(dtype=torch.float32))
+        if not valid:
             raise CheckpointError(f"{label} holds a scale that is NaN or out of range")
         return scales
 

@@ -34,7 +34,7 @@ class Words(NamedTuple):
         return codes.T if self.transposed else codes
 
 
-class Integers(NamedTuple):
+class PackedIntegers(NamedTuple):
     """A whole matrix. A weight is (code - zero point) * scale."""
 
     codes: Words
@@ -44,7 +44,7 @@ class Integers(NamedTuple):
     @classmethod
     def packed_by(
         cls, packer: Packer, bits: int, codes: Tensor, zeros: Tensor | None
-    ) -> "Integers":
+    ) -> "PackedIntegers":
         if packer == "compressed-tensors":
             return cls(Words(codes, bits, 1), None if zeros is None else Words(zeros, bits, 0))
         assert zeros is not None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framework.architecture import Projection
 from framework.arithmetic import cdiv
-from framework.weights.integers import Integers
+from framework.weights.integers import PackedIntegers
 from framework.weights.upload import uploaded
 from partita_kernels.nvfp4.codes import fp4_values, split_nibbles
 from partita_kernels.operands import GROUP
@@ -29,7 +29,7 @@ class Stored(NamedTuple):
     name: str = ""
     input_scale: float | None = None  # if calibrated: input = (code - zero point) * scale
     input_zero_point: float = 0.0
-    integers: Integers | None = None  # packed ones, of which `values` then has the words
+    integers: PackedIntegers | None = None  # `values` then holds their words
 
     @property
     def codes(self) -> str | None:

@@ -17,11 +17,11 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def longest_hit(self, path: list[Node], limit: int, holds: Holds) -> int:
-        """The most of `path`, up to `limit`, after which this group could go on."""
+        """The longest start of `path`, at most `limit`, from which this group could resume."""
 
     @abstractmethod
     def first_needed(self, length: int) -> int:
-        """To go on after so many blocks, it needs those from this one on."""
+        """The first block that a request still reads when it resumes after `length` blocks."""
 
     @abstractmethod
     def most_blocks(self, hit: int, positions: int, chunk: int) -> int:
@@ -34,7 +34,7 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def release(self, table: PageTable, length: int) -> None:
-        """Give everything back. The first `length` blocks are sound, and may stay cached."""
+        """Give everything back. The first `length` blocks are valid, and may stay cached."""
 
     def expects(self, nodes: list[Node]) -> bool:
         """Whether the next step will bring a block at one of these."""
@@ -48,7 +48,7 @@ class CacheGroup(ABC):
         return 0
 
     def allocate(self, table: PageTable, start: int, end: int, spare: int) -> None:  # noqa: B027
-        """Get ready for these positions. What it can do without must leave `spare` pages."""
+        """Get ready for these positions. Optional blocks must leave `spare` pages available."""
 
     def trim(self, table: PageTable, computed: int) -> None:  # noqa: B027
         """Give up what no position from `computed` on will read."""

@@ -53,15 +53,15 @@ class FullGroup(CacheGroup):
         held = table.holdings[self.index]
         self._give_up(table, len(held.pages) // self.plan.pages, length)
 
-    def _give_up(self, table: PageTable, end: int, sound: int) -> None:
-        """Of the blocks before `end`, those before `sound` stay cached. The last goes first."""
+    def _give_up(self, table: PageTable, end: int, valid: int) -> None:
+        """Release the blocks before `end`, last first. Those before `valid` stay cached."""
         held, size, pool = table.holdings[self.index], self.plan.pages, self._pool
         known, blocks = pool.blocks[self.index], []
         for at in range(end - 1, held.first - 1, -1):
             block = held.shared.pop(at, None)
             if block is None:
                 pages = held.pages[at * size : (at + 1) * size]
-                if at >= sound:
+                if at >= valid:
                     pool.free(pages)
                     continue
                 if (block := known.get(table.path[at])) is None:

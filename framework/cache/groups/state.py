@@ -1,8 +1,9 @@
 """Recurrent state: one live block for each request, and snapshots of it at some page boundaries.
 
-A state cannot be rewound, so a hit ends at a snapshot. One is taken at a prompt's last boundary,
-where a prompt leaves a path that others took, and at a reply's latest boundary. It is copied
-just before the step that goes on from there, so it never holds a token that the host has not seen.
+A state cannot be rewound, so a hit ends at a snapshot. Snapshots are taken in three places: at a
+prompt's last boundary, where a prompt branches off a cached path, and at a reply's latest boundary.
+Each is copied just before the step that goes on from there, so it never holds a token that the host
+has not seen.
 """
 
 from framework.cache.groups.base import CacheGroup
@@ -11,7 +12,7 @@ from framework.cache.radix import Node
 from framework.cache.table import NO_PAGE, Changes, PageTable
 from framework.planner.plan import CacheGroupPlan
 
-# Pages. A prompt takes one more step to stop for a snapshot, which fewer would never pay back.
+# The pages that a snapshot must save. Stopping for it costs a prompt one more step.
 LEAST_SAVED = 3
 
 

@@ -31,7 +31,7 @@ class WindowGroup(FullGroup):
         super().begin(table, blocks, matched, 0)
 
     def trim(self, table: PageTable, computed: int) -> None:
-        # From the last page boundary, where the next turn of a conversation would hit.
+        # Keep the window before the last page boundary, where a conversation's next turn would hit.
         held, size = table.holdings[self.index], self.plan.pages
         first, end = held.first, self.first_needed(computed // self.page_size)
         if end > first:

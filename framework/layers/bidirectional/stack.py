@@ -17,25 +17,23 @@ ROTATED_AT_ONCE = 8192  # tokens; it bounds the float32 copies
 
 def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
     """[tokens, 2, axes * pairs], from positions [tokens, axes]: cos, then sin."""
-    turns = (positions[:, :, None].float() * frequencies).flatten(1)
-    return torch.stack((turns.cos(), turns.sin()), dim=1)
+    radians = (positions[:, :, None].float() * frequencies).flatten(1)
+    return torch.stack((radians.cos(), radians.sin()), dim=1)
 
 
 class _Attention(Composite):
     def __init__(self, spec: SelfAttention, context: Context) -> None:
         self._spec, self._kernels = spec, context.ops.module("packed_attention")
-        self._qkv, self._output = (
-            AffineLayer(spec.qkv, context),
-            AffineLayer([spec.output], context),
-        )
+        self._qkv = AffineLayer(spec.qkv, context)
+        self._output = AffineLayer([spec.output], context)
         self.parts = (self._qkv, self._output)
 
     def __call__(self, x: Tensor, packing: Packing, angles: Sequence[Tensor]) -> Tensor:
         spec = self._spec
         heads = self._qkv(x).unflatten(1, (3 * spec.heads, -1))
         if spec.rope is not None:
-            turned = heads[:, : 2 * spec.heads].split(ROTATED_AT_ONCE)
-            for rows, own in zip(turned, angles[spec.rope].split(ROTATED_AT_ONCE), strict=True):
+            rotated = heads[:, : 2 * spec.heads].split(ROTATED_AT_ONCE)
+            for rows, own in zip(rotated, angles[spec.rope].split(ROTATED_AT_ONCE), strict=True):
                 rows.copy_(rotate(rows, own, interleaved=False))
         queries, keys, values = heads.chunk(3, dim=1)
         scale = heads.shape[2] ** -0.5

@@ -40,7 +40,7 @@ class _Block(Composite):
             self._norm(name, matrices[name](x).unflatten(1, (self._spec.heads, -1)))
             for name in "qkv"
         )
-        attended = attend(_turned(queries, angles), _turned(keys, angles), values, packing, 1.0)
+        attended = attend(_rotated(queries, angles), _rotated(keys, angles), values, packing, 1.0)
         residual += self._norm("post_attention", matrices["o"](attended.flatten(1)))
         x = self._norm("pre_feedforward", residual)
         inner = F.gelu(matrices["gate"](x), approximate="tanh").mul_(matrices["up"](x))
@@ -51,11 +51,11 @@ class _Block(Composite):
         return F.rms_norm(x, x.shape[-1:], weight, self._spec.eps)
 
 
-def _turned(heads: Tensor, angles: Tensor) -> Tensor:
-    """Each half of a head turns on its own: the first by the column, the second by the row."""
+def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
+    """Each half of a head rotates on its own: the first by the column, the second by the row."""
     halves = heads.unflatten(2, (2, -1)).transpose(1, 2)
-    turned = rotate(halves.flatten(0, 1), angles, interleaved=False).to(heads.dtype)
-    return turned.view(halves.shape).transpose(1, 2).flatten(2)
+    rotated = rotate(halves.flatten(0, 1), angles, interleaved=False).to(heads.dtype)
+    return rotated.view(halves.shape).transpose(1, 2).flatten(2)
 
 
 class GemmaVitLayer(TowerLayer):

@@ -19,7 +19,7 @@ class KimiDeltaLayer(RecurrentLayer):
         self.parts, self.keep_plain = [*self.parts, self._gates, *self._gates_up], True
 
     def _filter(self, convolution: list[Parameter]) -> tuple[Tensor, Tensor | None]:
-        """Three are stored, and they load into one."""
+        """The checkpoint has three filters, which load into slices of one."""
         taps = torch.cat([part.values for part in convolution], dim=1)
         for part, own in zip(convolution, taps.chunk(3, dim=1), strict=True):
             part.values = own

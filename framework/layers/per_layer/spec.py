@@ -51,7 +51,7 @@ class PerLayerInput(LayerSpec):
 
     embeddings: PerLayerEmbeddings
     activation: Activation
-    index: int = field(repr=False)  # so that start-up sees all these blocks as of one kind
+    index: int = field(repr=False)  # so that start-up takes all these blocks for one kind
 
     @property
     def gate(self) -> Projection:

@@ -15,7 +15,7 @@ LONGEST_EDGE = 4096  # whatever the processor's settings say
 
 @dataclass(frozen=True, kw_only=True)
 class Siglip(Tower):
-    """A picture is cut into squares, and followed by all of it in one more."""
+    """A picture is cut into squares. One more square, at the end, shows all of it."""
 
     layer: ClassVar[str] = "framework.layers.siglip.layer.SiglipLayer"
     names: ClassVar[str] = r"model\.(vision_model|connector)\..*"

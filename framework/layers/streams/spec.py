@@ -28,8 +28,8 @@ class HyperConnection(Connection):
     hidden: int
     norm_eps: float
     eps: float
-    rounds: int  # of Sinkhorn's; 0: the streams do not mix
-    magnitude: float = 0.0  # of its gates for writing then; 0: it only reads, as the last one does
+    rounds: int  # Sinkhorn iterations; 0: the streams do not mix
+    magnitude: float = 0.0  # of the write gates, if the streams do not mix; 0: it only reads
 
     def weights(self) -> Iterator[Vector]:
         kinds = 3 if self.rounds else 2 if self.magnitude else 1  # reading, writing and mixing

@@ -98,7 +98,7 @@ class PinnedHostTier(HostTier):
         self._ready[plane // self._stripe].wait()
 
     def _clashes(self, step: Step) -> bool:
-        """Whether the step would overtake a store."""
+        """Whether the step loads or overwrites a page that is still being stored."""
         if self._stored[-1].query():
             self._busy_pages, self._busy_slots = set(), set()
         self._busy_pages.update(page for page, _ in step.stores)

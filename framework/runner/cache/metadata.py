@@ -33,8 +33,8 @@ BackendFactory = Callable[[AttentionShape], AttentionBackend]
 
 
 class CacheMetadata:
-    """For some of the pool's caches: a backend for each shape of attention among them, and one
-    for their states. Each writes its own section of one buffer."""
+    """A backend for each shape of attention among the named caches, and one for their recurrent
+    states. Each backend writes its own section of one buffer."""
 
     def __init__(
         self,
@@ -46,9 +46,8 @@ class CacheMetadata:
         backend: BackendFactory,
     ) -> None:
         self.pool, self.tables, self.context = pool, tables, context
-        self.attention: dict[
-            tuple[AttentionShape, bool], AttentionBackend
-        ] = {}  # bool: has a window
+        # By shape, and by whether the cache group has a window.
+        self.attention: dict[tuple[AttentionShape, bool], AttentionBackend] = {}
         self.section_of: dict[str, int] = {}
         has_state = False
         for name in names:
@@ -108,8 +107,8 @@ def _attention_shape(spec: Paged, context: Context, plan: Plan) -> AttentionShap
 
 
 def _within_rows(sequences: Sequences) -> Sequences:
-    """Requests with one prefix hold different parts of it in a window, so only a request's own
-    draft tokens may read it together."""
+    """Under a window, requests with the same prefix hold different parts of it. So only the draft
+    tokens of one request may share their reads."""
     if sequences.shared is None:
         return sequences
     same_row = np.diff(sequences.rows[: sequences.decodes], prepend=-1) == 0
@@ -117,7 +116,7 @@ def _within_rows(sequences: Sequences) -> Sequences:
 
 
 class _Choice:
-    """The latest indexer's, and the attention over it for each backend and page table."""
+    """The positions that the latest indexer chose, and the attention metadata bound to them."""
 
     positions: Tensor
     bound: dict[tuple[int, TableKey], AttentionMetadata]
@@ -146,7 +145,7 @@ class StepCaches:
         self.await_plane: Callable[[int], None] | None = None  # while the host tier fills them
         self.rope_shifts: RopeShifts | None = None
         self.seen_up_to = positions  # the last position that each token attends to
-        # From a backend's attention and its page table to what the layers get.
+        # Wraps a backend's attention, given its page table, before the layers get it.
         self.amend: Callable[[AttentionMetadata, Tensor], AttentionMetadata] | None = None
 
     def suffixed(self, suffix: str) -> "StepCaches":

@@ -37,7 +37,7 @@ class DevicePool:
 
     @property
     def words(self) -> Tensor:
-        """The slab as copies take it."""
+        """The slab in int32, as the kernel that copies pages takes it."""
         return self.slab.view(torch.int32)
 
     def _table_key(self, place: Place) -> TableKey:

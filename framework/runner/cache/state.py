@@ -19,7 +19,7 @@ from partita_kernels.recurrent.interface import CONTINUES, States, Work
 class Sections(NamedTuple):
     """Of the metadata's buffer, on the host or the device. The last four are those of `Work`."""
 
-    rows: Any  # with one sequence more than there can be, which takes the padding tokens
+    rows: Any  # with a spare last sequence, which takes the padding tokens
     bounds: Any
     owners: Any
     decodes: Any
@@ -42,10 +42,8 @@ class StateMetadata:
         # Attention takes each draft as a decode of its own. For a state they are one sequence.
         heads = np.flatnonzero(np.diff(sequences.rows, prepend=-1))
         rows, firsts = sequences.rows[heads], sequences.firsts[heads]
-        counts, decodes = (
-            np.add.reduceat(sequences.counts, heads),
-            (heads < sequences.decodes).sum(),
-        )
+        counts = np.add.reduceat(sequences.counts, heads)
+        decodes = (heads < sequences.decodes).sum()
         entries = np.stack((rows, firsts, counts, counts), axis=1)
         entries[:decodes, 3] = counts[:decodes] == 1
         own, used, live = self.sections(shape, words), len(rows), counts.sum()

@@ -32,10 +32,8 @@ class FeatureCache:
     def put(self, key: Hashable, features: Tensor) -> None:
         while len(self._free) < len(features):
             self._free = np.concatenate((self._free, self._rows.popitem(last=False)[1]))
-        self._rows[key], self._free = (
-            self._free[: len(features)].copy(),
-            self._free[len(features) :],
-        )
+        self._rows[key] = self._free[: len(features)].copy()
+        self._free = self._free[len(features) :]
         self.slab.index_copy_(0, self._on_device(self._rows[key]), features)
 
     def _on_device(self, rows: np.ndarray) -> Tensor:

@@ -20,7 +20,7 @@ from framework.runner.hooks.base import Hook
 from framework.runner.multimodal.feature_cache import FeatureCache
 from framework.runner.transfer import to_device
 
-Key = tuple[str, bytes]  # with the request's salt, since a hit shows in the time that it takes
+Key = tuple[str, bytes]  # (cache salt, digest): without the salt, timing would reveal a hit
 
 
 class _Piece(NamedTuple):
@@ -35,12 +35,8 @@ class ImageFeatures(Hook):
     def __init__(self, model: Decoder, buffers: Buffers, plan: Plan) -> None:
         spec, hidden = model.architecture.tower, buffers.hidden
         assert spec and model.tower and plan.images
-        self._spec, self._tower, self._tables, self._hidden = (
-            spec,
-            model.tower,
-            buffers.tables,
-            hidden,
-        )
+        self._spec, self._tower = spec, model.tower
+        self._tables, self._hidden = buffers.tables, hidden
         self.workspace_bytes = plan.images.workspace_bytes
         # A GEMM's sums depend on its number of rows.
         self._pass_tokens = 0 if plan.deterministic else plan.images.pass_tokens
@@ -72,8 +68,8 @@ class ImageFeatures(Hook):
                     self._place(features[piece.tokens], piece.first)
 
     def precompile(self) -> None:
-        side = self._spec.tiling(1, 1, self._spec.least_tokens).tiles[0]
-        self._tower([self._hidden.new_zeros(side.height, side.width, 3, dtype=torch.uint8)])
+        tile = self._spec.tiling(1, 1, self._spec.least_tokens).tiles[0]
+        self._tower([self._hidden.new_zeros(tile.height, tile.width, 3, dtype=torch.uint8)])
 
     def forget(self) -> None:
         self._cache.clear()

@@ -1,7 +1,7 @@
-"""M-RoPE: an image's tokens turn by their row and column, and the text after it follows on.
+"""M-RoPE: an image's tokens are rotated by their row and column, and the text after it follows on.
 
 A step says by how much each token's rope position differs from its position in the cache. That
-is the same for all tokens after the last image, so it holds while drafts are in doubt. A draft
+is the same for all tokens after the last image, so unverified drafts cannot change it. A draft
 layer keeps to the positions in the cache: it sees no image, and distances in text are the same.
 """
 

@@ -59,9 +59,8 @@ class Records:
         tables, parts = self._tables, []
         starts = [[0] * len(rows) for _ in Starts._fields]
         self.scored, self.result_words, size = {}, 0, self._header
-        for place, (row, adjusts) in enumerate(
-            zip(rows.tolist(), tables.adjusts[rows].tolist(), strict=True)
-        ):
+        samples = zip(rows.tolist(), tables.adjusts[rows].tolist(), strict=True)
+        for place, (row, adjusts) in enumerate(samples):
             request, adjusted, allowed, scored = self._pack(row)
             # The gate lets no grammar come with a request's own mask.
             records = (adjusted if adjusts else None, masks.get(place, allowed), scored)

@@ -23,8 +23,7 @@ from partita_kernels.sampling.reference import Draws
 
 
 class Stages(NamedTuple):
-    """What any of a step's samples needs. Each combination has its graphs, and so pays for
-    nothing else."""
+    """What at least one of a step's samples needs. Each combination has its own graphs."""
 
     adjusts: bool
     scores: bool
@@ -96,7 +95,7 @@ class Sampler:
 
     def _divides(self, count: int, stages: Stages) -> bool:
         """Whether each rank samples an equal part of the rows, and is sent only their logits.
-        Logprobs would then be on several ranks."""
+        Never with logprobs, which would then be spread over the ranks."""
         ranks = self._group.shard.size
         return ranks > 1 and count % ranks == 0 and not stages.scores
 
@@ -128,8 +127,6 @@ class Sampler:
         tables.tokens.view(-1).scatter_(0, targets, tokens)
         self._buffers.outbox.send(tokens, inputs.slot)
         if stages.scores:
-            sampled, asked = (
-                Sampled(raw, logits, cutoffs, tokens),
-                (starts.logprobs, starts.results),
-            )
+            sampled = Sampled(raw, logits, cutoffs, tokens)
+            asked = starts.logprobs, starts.results
             self._ops.logprobs.score(sampled, records.words, *asked, records.results)

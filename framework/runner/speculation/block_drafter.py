@@ -19,7 +19,7 @@ from partita_kernels.sampling.reference import Draws
 class BlockDrafter(LearnedDrafter):
     """Its KV at position t is made from the model's state at t.
 
-    A block is a request's last token, then a mask token for each to be drafted. Its own KV goes to
+    A block is a request's last token, then a mask token for each token to draft. Its KV goes to
     the positions that the step is about to verify, where that step's states then replace it.
     """
 

@@ -1,4 +1,4 @@
-"""Taking recurrent states through the drafts that were accepted."""
+"""Advancing recurrent states by the drafts that were accepted."""
 
 from collections.abc import Iterator
 

@@ -25,7 +25,7 @@ class Verifier(Hook):
         self._inputs = inputs = buffers.inputs.samples
         self._graphs = buffers.graphs
         self._buffer = tables.lag.new_zeros(5, tables.padding_row, dtype=torch.int64)
-        # For the decodes; then for the sequences that sample: their first sample, and drafts.
+        # Each decode's row and start; then each sampling sequence's row, first sample and drafts.
         self._rows, self._starts, self.sampling_rows, self._firsts, self._drafts = self._buffer
         self._ahead = torch.arange(longest, device=self._buffer.device)
         self._proposed = tables.lag.new_zeros(len(inputs.targets))
@@ -68,8 +68,8 @@ class Verifier(Hook):
         yield from ((self._align,), (self._accept,))
 
     def accepted_drafts(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each sampling sequence's row and first token, and how many of its tokens stand: none
-        if it had no drafts."""
+        """Each sampling sequence's row and first token, and how many of its tokens were accepted:
+        none if it had no drafts."""
         first = self._inputs.sources[self._firsts]
         return self.sampling_rows, first, (self.sources - first + 1) * (self._drafts > 0)
 

@@ -11,7 +11,7 @@ from framework.scheduler.step import NO_SLOT, Admission, Step
 from partita_kernels.attention.interface import LEAST_SHARED, StepShape
 
 DECODES = 10  # beside a step's prefills
-OWN_STATES = 3  # so many sequences at each end of a step have one; the others share one
+OWN_STATES = 3  # so many sequences at each end of a step have their own; the others share one
 SAMPLED = StepShape(3, False)
 SAMPLINGS = (
     Sampling(temperature=2.0, top_k=40, top_p=0.9, repetition_penalty=2.0, logit_bias={0: -9.0}),
@@ -93,11 +93,8 @@ class CheckSteps:
             step.starts.append(start)
             step.counts.append(count)
             step.admissions.append(Admission(row, request, [], 0 if adapted else NO_SLOT))
-            state = (
-                row
-                if row < OWN_STATES
-                else max(OWN_STATES, 2 * OWN_STATES + 1 + row - len(sequences))
-            )
+            from_end = 2 * OWN_STATES + 1 + row - len(sequences)
+            state = row if row < OWN_STATES else max(OWN_STATES, from_end)
             step.page_grants += ((row, *grant) for grant in self._grants(blocks, state))
         return step
 

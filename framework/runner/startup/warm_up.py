@@ -74,7 +74,7 @@ def measure_workspace(runner: Runner, plan: Plan) -> int:
     torch.cuda.empty_cache()
     # Graphs keep their memory to themselves, so the sampler's adds to the forward pass's.
     graphs = len(runner.buffers.buckets.shapes()) * len(runner.model.branches) * GRAPH_BYTES_A_BLOCK
-    peaks[1] = peaks[1] * plan.max_decodes // plan.scheduler.max_running  # drafts draw too
+    peaks[1] = peaks[1] * plan.max_decodes // plan.scheduler.max_running  # drafts sample too
     peaks += (hook.workspace_bytes for hook in runner.hooks)
     return int(sum(peaks) * FRAGMENTATION) + graphs * plan.cuda_graphs
 
