@@ -37,9 +37,7 @@ def describe_roberta(config: ModelConfig) -> Encoder:
 
 def encoder(config: ModelConfig, dense: str, output: str) -> Encoder:
     config.choice("position_embedding_type", {"absolute": None}, default="absolute")
-    for key in ("is_decoder", "add_cross_attention"):
-        if config.get(key):
-            config.refuse(key, "false")
+    config.require(is_decoder=False, add_cross_attention=False)
     config.ignore("output_past", "tie_word_embeddings", "directionality")
     config.ignore(*(key for key in config.values if key.startswith("pooler_")))
     hidden, context = config.size("hidden_size"), config.size("max_position_embeddings")

@@ -26,7 +26,7 @@ WINDOW, INDEXED, DENSE = (
 KINDS = {0: WINDOW, 4: INDEXED, 128: DENSE}  # by the publisher's `compress_ratios`
 MOST_INDEXED_RATIO = 16  # the smallest default page
 PARTS = ("w1", "w3", "w2")
-# The names here are the publisher's. These lead to them from transformers' own, in this order.
+# This file uses the publisher's names. These renames, in order, turn transformers' into them.
 FROM_TRANSFORMERS = (
     (".self_attn.", ".attn."),
     (".mlp.", ".ffn."),
@@ -49,7 +49,7 @@ FROM_TRANSFORMERS = (
     *((f".{part}_proj.", f".w{part}.") for part in ("q_a", "q_b", "o_a", "o_b")),
     *((f".{part}_proj.", f".{w}.") for part, w in zip(("gate", "up", "down"), PARTS, strict=True)),
 )
-# And these are the publisher's names for what all families name alike.
+# These turn the publisher's names into the ones that all families share.
 TO_USUAL = (
     ("embed.weight", "embed_tokens.weight"),
     ("lm_head.weight", "head.weight"),

@@ -6,7 +6,6 @@ from framework.architecture import Architecture, Block, Draft, ModelConfig, Proj
 from model_zoo import llama
 
 LAYER = "layers.0"
-VARIANTS = ("norm_before_fc", "fc_norm", "norm_output")  # each changes the forward pass
 
 
 def describe(config: ModelConfig, model: Architecture) -> Draft:
@@ -17,9 +16,7 @@ def describe(config: ModelConfig, model: Architecture) -> Draft:
 
 
 def describe_third(config: ModelConfig, model: Architecture) -> Draft:
-    for key in VARIANTS:
-        if config.get(key):
-            config.refuse(key, "false")
+    config.require(norm_before_fc=False, fc_norm=False, norm_output=False)
     layer, taps, hidden = _layer(config, model), _taps(config, model), model.hidden
     vocabulary = config.size("draft_vocab_size")
     return replace(

@@ -48,9 +48,7 @@ def describe(config: ModelConfig) -> Architecture:
     config.by_layer("indexer_types", {"full": True}, ["full"] * len(layers))
     usual = ["full_attention" if layer % 4 == 3 else "linear_attention" for layer in layers]
     recurrent = config.by_layer("layer_types", IS_RECURRENT, usual)
-    leading = config.get("first_k_dense_replace", 3)
-    usual = ["dense" if layer < leading else "sparse" for layer in layers]
-    dense = config.by_layer("mlp_layer_types", {"dense": True, "sparse": False}, usual)
+    dense = deepseek_v32.is_dense(config)
     blocks = []
     for layer in layers:
         prefix = f"model.layers.{layer}"

@@ -9,10 +9,7 @@ HAS_INDEXER = {"full": True, "shared": False, "F": True, "S": False}
 def describe(config: ModelConfig) -> Architecture:
     config.require(moe_router_dtype="float32")
     config.ignore("index_share_for_mtp_iteration")  # it saves time, and changes only drafts
-    own = _has_indexers(config)
-    return deepseek_v32.decoder(
-        config, has_indexer=lambda layer: layer >= len(own) or own[layer], interleaved=True
-    )
+    return deepseek_v32.decoder(config, has_indexer=_has_indexers(config), interleaved=True)
 
 
 def _has_indexers(config: ModelConfig) -> list[bool]:

@@ -44,9 +44,7 @@ def describe(config: ModelConfig) -> Architecture:
     own, magnitude = _has_indexers(config), config.number("hc_magnitude", 2.0)
     if magnitude <= 0:
         config.refuse("hc_magnitude", "positive")
-    model = deepseek_v32.decoder(
-        config, has_indexer=lambda layer: layer >= len(own) or own[layer], interleaved=True
-    )
+    model = deepseek_v32.decoder(config, has_indexer=own, interleaved=True)
     last = replace(deepseek_v4.connection(config, "model.hc_head.hc_head"), rounds=0)
     blocks = []
     for index, block in enumerate(model.blocks):

@@ -21,9 +21,7 @@ VISION = "model.vision_model"
 
 def describe(config: ModelConfig) -> Architecture:
     config.section("text_config").choice("model_type", {"llama": None}, default="llama")
-    for key in ("qk_layer_norms", "use_resampler"):
-        if config.get(key):
-            config.refuse(key, "false")
+    config.require(qk_layer_norms=False, use_resampler=False)
     config.ignore("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha")
     if not config.get("vision_config"):
         config.ignore("scale_factor")

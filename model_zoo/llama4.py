@@ -28,15 +28,15 @@ def describe(config: ModelConfig) -> Architecture:
 def attention(config: ModelConfig, layer: int) -> Attention:
     period = config.size("no_rope_layer_interval", default=4)
     usual = [int((at + 1) % period > 0) for at in range(config.size("num_hidden_layers"))]
-    turns = config.by_layer("no_rope_layers", {0: False, 1: True}, usual)  # 1 means a rope
+    has_rope = config.by_layer("no_rope_layers", {0: False, 1: True}, usual)  # 1 means a rope
     chunk = config.size("attention_chunk_size", default=0) or None
-    kinds = ["chunked_attention" if each else "full_attention" for each in turns]
+    kinds = ["chunked_attention" if each else "full_attention" for each in has_rope]
     chunked = config.by_layer("layer_types", CHUNKED, kinds)[layer] and chunk is not None
     plain = replace(
         llama.attention(config, layer), window=chunk if chunked else None, chunked=chunked
     )
     grows = config.get("attn_temperature_tuning", True)
-    if not turns[layer]:
+    if not has_rope[layer]:
         period = config.size("floor_scale", default=8192)
         scale = QueryScale(config.number("attn_scale", 0.1), period, shift=1)
         return replace(plain, rope=Rope.none(config), query_scale=scale if grows else None)

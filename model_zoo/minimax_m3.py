@@ -48,7 +48,7 @@ UNUSED_KEYS = (
 def describe(config: ModelConfig) -> Architecture:
     config.require(**FIXED)
     config.ignore(*UNUSED_KEYS)
-    config.choice("hidden_act", dict.fromkeys(("swigluoai", "silu")), "silu")  # both mean the first
+    config.choice("hidden_act", dict.fromkeys(("swigluoai", "silu")), "silu")  # both are clamped
     plain = llama.decoder(_flattened(config.with_defaults(**DEFAULTS)), attention, feed_forward)
     return replace(
         plain,

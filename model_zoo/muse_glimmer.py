@@ -39,12 +39,12 @@ def attention(config: ModelConfig, layer: int) -> Attention:
     kinds = ["sliding_attention" if each else "full_attention" for each in local]
     slides = config.by_layer("layer_types", gemma3.SLIDES, kinds)[layer]
     thetas = [theta * each for each in local]
-    turns = config.by_layer("layer_rope_theta", {0: False, theta: True}, thetas)[layer]
+    has_rope = config.by_layer("layer_rope_theta", {0: False, theta: True}, thetas)[layer]
     plain = OutputGatedAttention(**vars(llama.attention(config, layer)))
     return replace(
         plain,
         scale=plain.scale * config.number("qk_scale_factor", 3.87),
-        rope=plain.rope if turns else Rope.none(config),
+        rope=plain.rope if has_rope else Rope.none(config),
         qk_norm_eps=llama.norm_eps(config),
         qk_norm_weights=False,
         window=config.size("sliding_window", default=2048) if slides else None,

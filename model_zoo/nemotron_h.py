@@ -30,9 +30,7 @@ UNREAD = (
 
 def describe(config: ModelConfig) -> Architecture:
     config.ignore(*UNREAD)
-    for key in ("use_bias", "mlp_bias"):
-        if config.get(key):
-            config.refuse(key, "false")
+    config.require(use_bias=False, mlp_bias=False)
     kinds = enumerate(pattern(config, "layers_block_type", "hybrid_override_pattern", ""))
     drafts = pattern(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern", "*E")
     has_draft = config.get("num_nextn_predict_layers") and drafts in ("*E", "*-")

@@ -18,7 +18,7 @@ def describe(config: ModelConfig) -> Architecture:
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:
-    if (rope := config.get("rope_scaling", {})).get("long_factor"):  # once it was called yarn
+    if (rope := config.get("rope_scaling", {})).get("long_factor"):  # older configs call it yarn
         config = config.with_values(rope_scaling=rope | {"rope_type": "longrope"})
     return FusedAttention(**vars(mixtral.attention(config, layer)))
 

@@ -18,6 +18,7 @@ from framework.architecture import (
 from model_zoo import llama, qwen2_moe, qwen3_vl
 
 STATE_TYPES = {name: name for name in ("float32", "bfloat16", "float16")}
+IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 SILU = dict.fromkeys(("silu", "swish"))
 
 FeedForward = Callable[[ModelConfig, int], Mlp | Moe]
@@ -60,16 +61,12 @@ def hybrid(config: ModelConfig, feed_forward: FeedForward, packed: bool = False)
     return qwen3_vl.with_tower(model, config, sections=[11, 11, 10])
 
 
-def recurrent_layers(config: ModelConfig) -> list[bool]:
-    count, period = (
-        config.size("num_hidden_layers"),
-        config.size("full_attention_interval", default=4),
-    )
-    if (kinds := config.get("layer_types")) is None:
-        return [(layer + 1) % period > 0 for layer in range(count)]
-    if len(kinds) < count or set(kinds) - {"linear_attention", "full_attention"}:
-        config.refuse("layer_types", f"linear_attention or full_attention for {count} layers")
-    return [kind == "linear_attention" for kind in kinds[:count]]
+def recurrent_layers(config: ModelConfig, kinds: dict[str, bool] = IS_RECURRENT) -> list[bool]:
+    """Unless `layer_types` says otherwise, the last layer of each period has attention."""
+    period = config.size("full_attention_interval", default=4)
+    layers = range(1, config.size("num_hidden_layers") + 1)
+    usual = ["linear_attention" if layer % period else "full_attention" for layer in layers]
+    return config.by_layer("layer_types", kinds, usual)
 
 
 def norm(config: ModelConfig, name: str) -> Norm:

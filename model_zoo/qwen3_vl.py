@@ -43,7 +43,8 @@ def _experts(config: ModelConfig, layer: int) -> Mlp | Moe:
 def with_tower(model: Architecture, config: ModelConfig, sections: list[int]) -> Architecture:
     """`sections` are the rotary pairs of each axis, unless config.json has its own."""
     model = replace(model, renames=(*model.renames, ("model.visual.", "visual.")))
-    if not all([config.get("vision_config"), not config.get("language_model_only")]):
+    has_tower, text_only = config.get("vision_config"), config.get("language_model_only")
+    if text_only or not has_tower:
         return replace(model, unused=(*model.unused, QwenVit.names))
     vision, processor = config.section("vision_config"), config.section(PROCESSOR)
     if vision.size("out_hidden_size", default=model.hidden) != model.hidden:

@@ -17,7 +17,7 @@ from framework.architecture import (
 )
 from model_zoo import llama, qwen2_moe, qwen3_5
 
-IS_RECURRENT = {"linear_attention": True, "full_attention": False, "indexed_attention": False}
+IS_RECURRENT = qwen3_5.IS_RECURRENT | {"indexed_attention": False}
 IS_RECURRENT |= {"qwen_sparse_attention": False}  # as transformers 5.17 saves it
 RECURRENCES = {"silu": GatedDelta, "sigmoid": SigmoidGatedDelta}  # by the gate on their output
 MOST_REACH = 15  # earlier tokens, in a convolution
@@ -30,12 +30,9 @@ def describe(config: ModelConfig) -> Architecture:
     # The checkpoint holds the multipliers that the seed gave, and no drafter is run.
     config.ignore("seed", "number_of_conv_states", "language_model_only")
     config.ignore(*(key for key in config.values if key.startswith("mtp")))
-    layers, period = config.size("num_hidden_layers"), "full_attention_interval"
-    ends = [(layer + 1) % config.size(period, default=4) == 0 for layer in range(layers)]
-    usual = ["full_attention" if end else "linear_attention" for end in ends]
     last, tables = connection(config, "model.hyper_connection_mixer"), _table_layers(config)
     blocks = []
-    for layer, recurrent in enumerate(config.by_layer("layer_types", IS_RECURRENT, usual)):
+    for layer, recurrent in enumerate(qwen3_5.recurrent_layers(config, IS_RECURRENT)):
         prefix, own = f"model.layers.{layer}", []
         if layer in tables:
             table = ngrams(config, f"{prefix}.ple", tables.index(layer))
@@ -96,10 +93,8 @@ def ngrams(config: ModelConfig, name: str, earlier_tables: int) -> NgramEmbeddin
     order, taps = config.size("ngram_size", default=3), qwen3_5.taps(config, "ple_conv_kernel_size")
     if order < 2 or (taps - 1) * order > MOST_REACH:
         config.refuse("ngram_size", f"from 2 to {MOST_REACH} / (ple_conv_kernel_size - 1)")
-    heads, hidden = (
-        (order - 1) * config.size("heads_per_ngram", default=8),
-        config.size("hidden_size"),
-    )
+    heads = (order - 1) * config.size("heads_per_ngram", default=8)
+    hidden = config.size("hidden_size")
     if (dim := config.size("ple_embed_dim", default=hidden)) % heads:
         config.refuse("ple_embed_dim", f"a multiple of the {heads} heads")
     if (least := config.size("ngram_vocab_size_base", default=20_000_000)) > MOST_ROWS:
