@@ -7,7 +7,6 @@ from framework.architecture import Architecture, Block, BlockDraft, ModelConfig,
 from model_zoo import llama
 
 MUSE = "muse_glimmer_assistant"
-WINDOWED = {"full_attention": False, "sliding_attention": True}
 
 
 def describe(config: ModelConfig, model: Architecture) -> BlockDraft:
@@ -23,7 +22,7 @@ def describe(config: ModelConfig, model: Architecture) -> BlockDraft:
     is_muse, count = config.get("model_type") == MUSE, config.size("num_hidden_layers")
     usual = "sliding_attention" if is_muse else "full_attention"
     blocks, causal = [], set()
-    for layer, windowed in enumerate(config.by_layer("layer_types", WINDOWED, [usual] * count)):
+    for layer, windowed in enumerate(config.by_layer("layer_types", llama.SLIDES, [usual] * count)):
         prefix = f"layers.{layer}"
         attention = replace(
             llama.attention(config, layer),

@@ -41,8 +41,7 @@ def decoder(
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:
-    kinds = config.get("layer_types")
-    slides = kinds[layer] == "sliding_attention" if kinds else layer % 2 == 0
+    slides = llama.slides(config, layer, usual=layer % 2 == 0)
     return replace(
         llama.attention(config, layer),
         scale=config.number("query_pre_attn_scalar", 256) ** -0.5,

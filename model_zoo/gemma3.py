@@ -15,7 +15,6 @@ DEFAULTS = {
     "sliding_window": 4096,
     "rope_theta": 1e6,
 }
-SLIDES = {"sliding_attention": True, "full_attention": False}
 TOWERS = r"(model\.)?(vision_tower|multi_modal_projector)\..*"
 
 
@@ -30,7 +29,7 @@ def sliding_layers(config: ModelConfig, period: int) -> list[bool]:
     """Unless `layer_types` says otherwise, the last layer of each period sees everything."""
     layers = range(1, config.size("num_hidden_layers") + 1)
     usual = ["sliding_attention" if layer % period else "full_attention" for layer in layers]
-    return config.by_layer("layer_types", SLIDES, usual)
+    return config.by_layer("layer_types", llama.SLIDES, usual)
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:

@@ -16,6 +16,7 @@ from framework.architecture import (
 )
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+SLIDES = {"sliding_attention": True, "full_attention": False}
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -57,6 +58,11 @@ def norm_eps(config: ModelConfig) -> float:
 def activation(config: ModelConfig) -> Activation:
     name: Activation = config.choice("hidden_act", ACTIVATIONS, default="silu")
     return name
+
+
+def slides(config: ModelConfig, layer: int, usual: bool) -> bool:
+    """Whether `layer_types` gives this layer a window. Without that key, `usual`."""
+    return config.by_layer("layer_types", SLIDES, ())[layer] if config.get("layer_types") else usual
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:

@@ -28,8 +28,7 @@ def attention(config: ModelConfig, layer: int) -> Attention:
     layers = range(config.size("num_hidden_layers"))
     usual = [int(at > 0 and (at + 1) % 6 > 0) for at in layers]
     slides = bool(config.by_layer("hybrid_layer_pattern", {0: 0, 1: 1}, usual)[layer])
-    if config.get("layer_types"):
-        slides = config.by_layer("layer_types", gemma3.SLIDES, ())[layer]
+    slides = llama.slides(config, layer, usual=slides)
     window, sinks = None, config.get("add_full_attention_sink_bias", False)
     own = sliding(config)
     if slides:

@@ -11,7 +11,5 @@ def describe(config: ModelConfig) -> Architecture:
 
 
 def attention(config: ModelConfig, layer: int) -> Attention:
-    kinds = config.get("layer_types")
-    slides = not kinds or kinds[layer] == "sliding_attention"
-    window = config.get("sliding_window") if slides else None
+    window = config.get("sliding_window") if llama.slides(config, layer, usual=True) else None
     return replace(llama.attention(config, layer), window=window)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from framework.architecture import Architecture, Attention, ModelConfig, OutputGatedAttention, Rope
-from model_zoo import gemma2, gemma3, llama
+from model_zoo import gemma2, llama
 
 DEFAULTS = {
     "hidden_activation": "silu",
@@ -37,7 +37,7 @@ def attention(config: ModelConfig, layer: int) -> Attention:
     theta = config.get("rope_parameters", {}).get("rope_theta", config.number("rope_theta", 1e4))
     local = [after % 4 > 0 for after in reversed(range(config.size("num_hidden_layers")))]
     kinds = ["sliding_attention" if each else "full_attention" for each in local]
-    slides = config.by_layer("layer_types", gemma3.SLIDES, kinds)[layer]
+    slides = config.by_layer("layer_types", llama.SLIDES, kinds)[layer]
     thetas = [theta * each for each in local]
     has_rope = config.by_layer("layer_rope_theta", {0: False, theta: True}, thetas)[layer]
     plain = OutputGatedAttention(**vars(llama.attention(config, layer)))

@@ -18,8 +18,5 @@ def attention(config: ModelConfig, layer: int) -> Attention:
 def window(config: ModelConfig, layer: int) -> int | None:
     if not (config.get("use_sliding_window") and config.get("sliding_window")):
         return None
-    if kinds := config.get("layer_types"):
-        slides = kinds[layer] == "sliding_attention"
-    else:
-        slides = layer >= config.get("max_window_layers", 28)
+    slides = llama.slides(config, layer, usual=layer >= config.get("max_window_layers", 28))
     return config.size("sliding_window") if slides else None

@@ -22,6 +22,18 @@ def test_mistrals_layer_types_choose_its_windows(checkpoints, tmp_path):
     assert not torch.allclose(logprobs(start(tmp_path)), logprobs(start(checkpoints("mistral"))))
 
 
+@pytest.mark.parametrize("family", ["gemma2", "mistral", "qwen3"])
+def test_an_unknown_kind_of_layer_is_not_taken_for_full_attention(checkpoints, family):
+    def windows(second):
+        keys = f"layer_types:[sliding_attention,{second}],use_sliding_window:true,sliding_window:9"
+        plan = plan_for(checkpoints(family), f"model.config_overrides={{{keys}}}")
+        return [layer.window for layer in plan.checkpoint.architecture().attentions]
+
+    assert windows("full_attention") == [9, None]
+    with pytest.raises(ConfigError, match="a list of sliding_attention or full_attention"):
+        windows("chunked_attention")
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
