@@ -4,20 +4,13 @@ import json
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from framework.architecture import Shard
 from framework.config.compose import compose
 from framework.errors import ConfigError, PartitaError
-from framework.factory.model import build_runner
-from framework.parallel.group import Group
-from framework.planner.plan import Backend
-from framework.runner.startup import kernel_check
 from partita_kernels.block_sparse import reference
 from partita_kernels.indexer.reference import Lookup
-from partita_kernels.ops import TorchOps
-from tests.backends.test_kernel_check import loaded
-from tests.models.test_sparse_attention import Allocations, RoundingCache, planned
+from tests.models.test_sparse_attention import Allocations, RoundingCache
 from tests.parallel.test_shards import rank_model
 from tests.parallel.threads import on_every_rank
 from tests.quant.support import (
@@ -30,7 +23,8 @@ from tests.quant.support import (
     start,
 )
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engine import assert_same_as, plan_for, random_prompts, reference_model
+from tests.support.engine import assert_same_as, planned, random_prompts, reference_model
+from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 
 FAMILY = "minimax_m3_vl"
 INDEX = "model.layers.0.self_attn.index"
@@ -84,12 +78,8 @@ def test_a_checkpoint_in_mxfp8_runs_as_its_dequantised_weights(checkpoints, tmp_
     assert_runs_as(start(tmp_path / "packed"), tmp_path / "plain")
 
 
-class BlockSparseOps(TorchOps):
-    """Only these kernels are interpreted, which takes less time."""
-
-    def module(self, operation):
-        self._variant = "fused" if operation in ("block_sparse", "rope") else "reference"
-        return super().module(operation)
+class BlockSparseOps(SomeKernels):
+    OWN = ("block_sparse", "rope")
 
 
 @pytest.fixture
@@ -98,22 +88,13 @@ def checked(interpreter, tmp_path, monkeypatch):
 
     monkeypatch.setattr(choice, "SPLITS_OF_FEW", 2)
     path = write_checkpoint(FAMILY, tmp_path / "model", **ALL_SPARSE, index_topk_blocks=2)
-    limits = ("scheduler.max_batch_tokens=6", "scheduler.max_running=2", "model.max_len=12")
-    plan = plan_for(path, *limits, f"cache_dir={tmp_path}")
-
-    def check():
-        ops = Backend("triton", f"{__name__}.BlockSparseOps")
-        kernel_check.check_kernels(*loaded(replace(plan, ops=ops)))
-        (record,) = tmp_path.glob("checks/*.json")
-        return set(json.loads(record.read_text())["errors"])
-
-    return check
+    return lambda: checked_at_start_up(path, tmp_path, BlockSparseOps, triton=())
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(checked):
     ours = ("block_sparse.choice.choose", "block_sparse.attention.attend")
-    assert {f"partita_kernels.{name}" for name in (*ours, "rope.fused.rope_and_store")} <= checked()
+    assert {*ours, "rope.fused.rope_and_store"} <= checked()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -158,22 +139,15 @@ def test_the_workspace_is_planned_and_no_context_changes_it():
 
 @pytest.mark.parametrize("deterministic", ["false", "true"])
 def test_no_step_reads_the_device_or_is_left_out_of_graphs(request, deterministic):
-    """A tensor on the meta device has no values, so whatever asks for one fails."""
-    from partita_kernels.launch import set_batch_invariance, survey
+    from partita_kernels.launch import set_batch_invariance
 
     request.addfinalizer(lambda: set_batch_invariance(False))
     set_batch_invariance(deterministic == "true")
     small = "model.config_overrides={num_hidden_layers:4,num_local_experts:8} model.weights=random"
     plan = planned(f"model=minimax_m3 {small} hardware=h100 deterministic={deterministic}").plan
-    runner = build_runner(plan, torch.device("meta"), Group(), padded=True)
-    shapes = runner.buffers.buckets.shapes()
-    with survey() as launched:
-        for shape in (*shapes[::16], shapes[-1]):
-            runner.run_model(shape)
-    names = {family[0] for family in launched}
+    names = launched_in_graphs(plan)
     assert {"_score_blocks", "_merge_blocks", "_attend_blocks"} < names
     assert ("_join_parts" in names) == (deterministic == "false")
-    assert plan.cuda_graphs and all(map(runner.buffers.metadata.captures, shapes))
 
 
 @pytest.mark.parametrize("recipe", ["h200x8", pytest.param("h100x8", marks=pytest.mark.slow)])

@@ -5,22 +5,15 @@ import re
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from framework.arithmetic import cdiv
 from framework.checkpoint import Header
 from framework.config.compose import compose
 from framework.errors import CheckpointError, ConfigError, PartitaError
-from framework.factory.model import build_runner
-from framework.parallel.group import Group
 from framework.planner.manifest.headers import _Headers
-from framework.planner.plan import Backend
-from framework.planner.planning import check
-from framework.runner.startup import kernel_check
 from partita import LLM
 from partita_kernels.nvfp4.codes import fp4_values, split_nibbles
-from partita_kernels.ops import TorchOps
-from tests.backends.test_kernel_check import TRITON, loaded
 from tests.models.test_presets import TOKENS, transformers_model
 from tests.parallel.test_shards import rank_model
 from tests.quant.conftest import exact_activations  # noqa: F401 (a fixture)
@@ -30,9 +23,11 @@ from tests.support.engine import (
     LocalEngine,
     assert_same_as,
     plan_for,
+    planned,
     random_prompts,
     reference_model,
 )
+from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 from tests.support.server import Server
 from tests.training.test_python import assert_serves
 
@@ -43,10 +38,6 @@ AS_PUBLISHED = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "expert_dtype": "fp4",
 }
-
-
-def planned(overrides):
-    return check(compose(overrides.split()))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +69,7 @@ def as_published(path, tmp_path_factory):
                 values, block = stored[name].float(), (128, 128)
             else:
                 continue
-            grid = [-(-size // each) for size, each in zip(weight.shape, block, strict=True)]
+            grid = [cdiv(size, each) for size, each in zip(weight.shape, block, strict=True)]
             powers = (weight.std() / values.std()).log2() - torch.rand(grid, generator=generator)
             scales = powers.round().exp2()
             stored[name.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
@@ -293,17 +284,8 @@ def test_refusals(override, cause):
 
 
 def test_no_step_reads_the_device_or_is_left_out_of_graphs():
-    """A tensor on the meta device has no values, so whatever asks for one fails."""
-    from partita_kernels.launch import survey
-
     plan = planned(f"model=deepseek_v4_flash {SMALL} hardware=h100 model.weights=random").plan
-    runner = build_runner(plan, torch.device("meta"), Group(), padded=True)
-    shapes = runner.buffers.buckets.shapes()
-    with survey() as launched:
-        for shape in (*shapes[::16], shapes[-1]):
-            runner.run_model(shape)
-    assert {"_attend_compressed", "_shortlist", "_packed_experts"} < {each[0] for each in launched}
-    assert plan.cuda_graphs and all(map(runner.buffers.metadata.captures, shapes))
+    assert {"_attend_compressed", "_shortlist", "_packed_experts"} < launched_in_graphs(plan)
 
 
 OWN_KERNELS = {
@@ -314,30 +296,20 @@ OWN_KERNELS = {
 }
 
 
-class OwnOps(TorchOps):
-    """Only this family's kernels are interpreted, which takes less time."""
-
-    def module(self, operation):
-        self._variant = "fused" if operation in OWN_KERNELS else "reference"
-        return super().module(operation)
+class OwnOps(SomeKernels):
+    OWN = tuple(OWN_KERNELS)
 
 
 def checked(folder):
     one = {key: FAMILIES["deepseek_v4"][key][1:2] for key in ("layer_types", "mlp_layer_types")}
     path = write_checkpoint("deepseek_v4", folder / "model", num_hidden_layers=1, **one)
-    limits = ("scheduler.max_batch_tokens=6", "scheduler.max_running=2", "model.max_len=12")
-    plan = plan_for(path, *limits, "quant.modules.mxfp4=[experts]", f"cache_dir={folder}")
-    kernels = TRITON | {"ops": Backend("triton", f"{__name__}.OwnOps"), "sampler": plan.sampler}
-    kernel_check.check_kernels(*loaded(replace(plan, **kernels)))
-    (record,) = folder.glob("checks/*.json")
-    return set(json.loads(record.read_text())["errors"])
+    experts = "quant.modules.mxfp4=[experts]"
+    return checked_at_start_up(path, folder, OwnOps, experts, triton=("attention", "moe"))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(interpreter, tmp_path):
-    ours = {
-        f"partita_kernels.{op}.{name}" for op, own in OWN_KERNELS.items() for name in own.split()
-    }
+    ours = {f"{op}.{name}" for op, own in OWN_KERNELS.items() for name in own.split()}
     assert ours <= checked(tmp_path)
 
 

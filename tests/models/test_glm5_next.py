@@ -6,11 +6,10 @@ import torch
 from framework.config.compose import compose
 from framework.errors import ConfigError
 from framework.planner.planning import check
-from partita_kernels.ops import TorchOps
 from tests.parallel.test_shards import rank_model
 from tests.quant.support import assert_runs_as, edited, expected_logprobs, logprobs, start
 from tests.support.engine import plan_for, reference_model
-from tests.support.kernels_of import checked_at_start_up, launched_in_graphs
+from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 
 SMALL = "model.config_overrides={num_hidden_layers:4,n_routed_experts:16}"
 
@@ -80,15 +79,13 @@ def test_no_step_reads_the_device_or_is_left_out_of_graphs():
     assert {"_scan_channels", "_attend_compressed", "_shortlist"} < launched
 
 
-class OwnOps(TorchOps):
-    """Only this family's kernels are interpreted, which takes less time."""
-
-    def module(self, operation):
-        self._variant = "fused" if operation in ("kda", "compressed_attention") else "reference"
-        return super().module(operation)
+class OwnOps(SomeKernels):
+    OWN = ("kda", "compressed_attention")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(interpreter, path, tmp_path):
     names = checked_at_start_up(path, tmp_path, OwnOps)
-    assert {"scan", "sigmoid_gated_norm", "attend_groups", "compress", "copy_and_store"} <= names
+    assert {"kda.fused.scan", "kda.fused.sigmoid_gated_norm"} <= names
+    pooled = ("attention.attend_groups", "fused.compress", "fused.copy_and_store")
+    assert {f"compressed_attention.{name}" for name in pooled} <= names

@@ -6,12 +6,11 @@ import torch
 from framework.config.compose import compose
 from framework.errors import CheckpointError, ConfigError
 from framework.planner.planning import check
-from partita_kernels.ops import TorchOps
 from tests.parallel.test_shards import rank_model
 from tests.parallel.threads import on_every_rank
 from tests.quant.support import PROMPT, assert_runs_as, edited, expected_logprobs, logprobs, start
 from tests.support.engine import assert_same_as, random_prompts, reference_model
-from tests.support.kernels_of import checked_at_start_up, launched_in_graphs
+from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 
 SMALL = "model.config_overrides={num_hidden_layers:4,num_experts:16}"
 EMBEDDING = "model.language_model.layers.0.ple.ple_embedding"
@@ -128,18 +127,13 @@ def test_no_step_reads_the_device_or_is_left_out_of_graphs():
     assert {"_look_up_ngrams", "_mix_streams", "_average", "_attend_blocks"} < launched
 
 
-class OwnOps(TorchOps):
-    """Only this family's kernels are interpreted, which takes less time."""
-
+class OwnOps(SomeKernels):
     OWN = ("ngram_table", "streams", "compressed_attention", "block_sparse", "rope")
-
-    def module(self, operation):
-        self._variant = "fused" if operation in self.OWN else "reference"
-        return super().module(operation)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(interpreter, fp8_table, tmp_path):
     names = checked_at_start_up(fp8_table[0], tmp_path, OwnOps)
-    assert {"look_up", "gate", "norm_streams", "activate", "mix", "write"} < names
-    assert {"average", "attend_groups"} < names
+    assert {"ngram_table.fused.look_up", "ngram_table.fused.gate", "streams.fused.write"} < names
+    assert {f"streams.low_rank.{name}" for name in ("norm_streams", "activate", "mix")} < names
+    assert {"compressed_attention.fused.average", "block_sparse.attention.attend_groups"} < names

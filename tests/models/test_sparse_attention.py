@@ -4,20 +4,13 @@ import json
 
 import pytest
 import torch
-from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, DynamicCache
 
 from framework.architecture import Shard
 from framework.config.compose import compose
 from framework.errors import ConfigError, PartitaError
-from framework.factory.model import build_runner
-from framework.parallel.group import Group
-from framework.planner.plan import Backend
 from framework.planner.planning import check
-from framework.runner.startup import kernel_check
-from partita_kernels.ops import TorchOps
-from tests.backends.test_kernel_check import TRITON, loaded
 from tests.features.drafts import Mtp
 from tests.parallel.test_shards import rank_model
 from tests.quant.support import (
@@ -30,14 +23,11 @@ from tests.quant.support import (
 )
 from tests.quant.test_fp8_cache import rounded
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engine import plan_for, reference_model
+from tests.support.engine import plan_for, planned, reference_model
+from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 
 FAMILIES = ("deepseek_v32", "glm_moe_dsa")
 INDEXER = "model.layers.0.self_attn.indexer"
-
-
-def planned(overrides):
-    return check(compose(overrides.split()))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "hy_v4"])
@@ -81,30 +71,15 @@ def one_layer(tmp_path_factory):
     return write_checkpoint("deepseek_v32", tmp_path_factory.mktemp("model"), **changes)
 
 
-class IndexerOps(TorchOps):
-    """Only the indexer is interpreted, which takes less time."""
-
-    def module(self, operation):
-        self._variant = "fused" if operation == "indexer" else "reference"
-        return super().module(operation)
-
-
-def checked(path, folder, **backends):
-    limits = ("scheduler.max_batch_tokens=6", "scheduler.max_running=2", "model.max_len=12")
-    plan = plan_for(path, *limits, f"cache_dir={folder}")
-    ops = Backend("triton", f"{__name__}.IndexerOps")
-    kernel_check.check_kernels(*loaded(replace(plan, ops=ops, **backends)))
-    (record,) = folder.glob("checks/*.json")
-    return set(json.loads(record.read_text())["errors"])
+class IndexerOps(SomeKernels):
+    OWN = ("indexer",)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_start_up_check_covers_every_kernel(interpreter, one_layer, tmp_path):
-    names = checked(one_layer, tmp_path, attention=TRITON["attention"])
+    names = checked_at_start_up(one_layer, tmp_path, IndexerOps)
     ours = ("indexer.fused.norm_rope_and_store", "indexer.fused.choose", "indexer.fused.slots_of")
-    assert {
-        f"partita_kernels.{name}" for name in (*ours, "attention.sparse.attend_latent")
-    } <= names
+    assert {*ours, "attention.sparse.attend_latent"} <= names
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -120,7 +95,7 @@ def test_the_check_catches_a_choice_that_fails_only_beyond_its_own_steps(
 
     monkeypatch.setattr(fused, "choose", short_sighted)
     with pytest.raises(PartitaError, match=r"disagree.*choose by"):
-        checked(one_layer, tmp_path)
+        checked_at_start_up(one_layer, tmp_path, IndexerOps, triton=())
 
 
 class Allocations(TorchDispatchMode):
@@ -163,21 +138,12 @@ def test_the_indexers_workspace_is_planned_and_no_context_changes_it():
 
 @pytest.mark.parametrize("deterministic", ["false", "true"])
 def test_no_step_reads_the_device_or_is_left_out_of_graphs(deterministic):
-    """A tensor on the meta device has no values, so whatever asks for one fails."""
-    from partita_kernels.launch import survey
-
     small = "{num_hidden_layers:2,index_topk_pattern:FS,num_attention_heads:8}"
     overrides = f"model=glm5_3 model.config_overrides={small} deterministic={deterministic}"
     plan = planned(f"{overrides} hardware=h100 model.weights=random").plan
-    runner = build_runner(plan, torch.device("meta"), Group(), padded=True)
-    shapes = runner.buffers.buckets.shapes()
-    with survey() as launched:
-        for shape in (*shapes[::16], shapes[-1]):
-            runner.run_model(shape)
-    names = {family[0] for family in launched}
+    names = launched_in_graphs(plan)
     assert {"_shortlist", "_merge_shortlists", "_chosen_slots", "_flash"} < names
     assert ("_merge" in names) == (deterministic == "false")
-    assert plan.cuda_graphs and all(map(runner.buffers.metadata.captures, shapes))
 
 
 @pytest.mark.parametrize(

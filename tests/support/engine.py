@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from framework.config.compose import compose
 from framework.engine.loop import Engine
 from framework.factory.executor import build_executor
-from framework.planner.planning import make_plan
+from framework.planner.planning import check, make_plan
 from framework.protocol import LogprobsRequest, Progress, Sampling, Submit
 from framework.scheduler.building import build_scheduler
 from tests.support.checkpoints import model_class
@@ -33,6 +33,11 @@ def plan_for(path, *overrides, config_dirs=()):
     chosen = defaults | dict(override.split("=", 1) for override in overrides)
     arguments = [f"model.path={path}", *(f"{k}={v}" for k, v in chosen.items())]
     return make_plan(compose(arguments, config_dirs))
+
+
+def planned(overrides):
+    """The planner's whole assessment, for overrides that are given in one string."""
+    return check(compose(overrides.split()))
 
 
 class LocalEngine:

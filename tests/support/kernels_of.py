@@ -9,7 +9,8 @@ from framework.factory.model import build_runner
 from framework.parallel.group import Group
 from framework.planner.plan import Backend
 from framework.runner.startup import kernel_check
-from tests.backends.test_kernel_check import loaded
+from partita_kernels.ops import TorchOps
+from tests.backends.test_kernel_check import TRITON, loaded
 from tests.support.engine import plan_for
 
 
@@ -26,14 +27,25 @@ def launched_in_graphs(plan):
     return {each[0] for each in launched}
 
 
-def checked_at_start_up(path, folder, ops):
-    """By their last names. `ops` is a subclass of `Ops`."""
+class SomeKernels(TorchOps):
+    """Only the operations in `OWN` run Triton kernels, since interpreting all takes long."""
+
+    OWN = ()
+
+    def module(self, operation):
+        self._variant = "fused" if operation in self.OWN else "reference"
+        return super().module(operation)
+
+
+def checked_at_start_up(path, folder, ops, *overrides, triton=("attention",)):
+    """By their names within `partita_kernels`. `triton` lists the backends to run beside `ops`."""
     limits = ("scheduler.max_batch_tokens=6", "scheduler.max_running=2", "model.max_len=12")
     plan = replace(
-        plan_for(path, *limits, f"cache_dir={folder}"),
+        plan_for(path, *limits, *overrides, f"cache_dir={folder}"),
         ops=Backend("triton", f"{ops.__module__}.{ops.__name__}"),
-        attention=Backend("triton", "partita_kernels.attention.paged"),
+        **{group: TRITON[group] for group in triton},
     )
     kernel_check.check_kernels(*loaded(plan))
     (record,) = folder.glob("checks/*.json")
-    return {name.rpartition(".")[2] for name in json.loads(record.read_text())["errors"]}
+    errors = json.loads(record.read_text())["errors"]
+    return {name.removeprefix("partita_kernels.") for name in errors}
