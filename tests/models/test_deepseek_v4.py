@@ -29,7 +29,7 @@ from tests.support.engine import (
 )
 from tests.support.kernels_of import SomeKernels, checked_at_start_up, launched_in_graphs
 from tests.support.server import Server
-from tests.training.test_python import assert_serves
+from tests.training.support import assert_generates, update_while_asleep
 
 PRESETS = ("deepseek_v4_flash", "deepseek_v4_flash_0731", "deepseek_v4_pro")
 SMALL = "model.config_overrides={num_hidden_layers:4,n_routed_experts:16}"
@@ -224,12 +224,9 @@ def test_weight_updates_and_sleep(checkpoints, family, tmp_path):
             tensors[name] = tensor if "ngram_heads" in name else tensor.flip(0)
     with LLM(f"model.path={old}", "device=cpu") as llm:
         llm.update_weights(reference_model(new).state_dict() if family == "deepseek_v4" else new)
-        assert_serves(llm, new, "1")
-        llm.sleep()
-        llm.wake("weights")
-        llm.update_weights(old)
-        llm.wake()
-        assert_serves(llm, old, "2")
+        assert_generates(llm, new, "1")
+        update_while_asleep(llm, old)
+        assert_generates(llm, old, "2")
 
 
 def test_a_table_that_names_no_expert_is_refused(path, tmp_path):

@@ -26,8 +26,7 @@ from tests.support.engine import (
 )
 from tests.support.server import Server
 from tests.support.tensors import assert_close
-from tests.training.support import retrained
-from tests.training.test_python import assert_serves
+from tests.training.support import assert_generates, retrained, update_while_asleep
 
 KINDS = ["qwen3_next", "nemotron_h"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -217,11 +216,8 @@ def test_weight_updates_and_sleep(checkpoints, tmp_path):
     old = checkpoints("nemotron_h")
     new = retrained(old, tmp_path / "new")
     with LLM(f"model.path={old}", "device=cpu") as llm:
-        assert_serves(llm, old, "default")
+        assert_generates(llm, old, "default")
         llm.update_weights(reference_model(new).state_dict())
-        assert_serves(llm, new, "1")
-        llm.sleep()
-        llm.wake("weights")
-        llm.update_weights(old)
-        llm.wake()
-        assert_serves(llm, old, "2")
+        assert_generates(llm, new, "1")
+        update_while_asleep(llm, old)
+        assert_generates(llm, old, "2")

@@ -332,3 +332,7 @@ class Rig:
                 assert (reply.finish, reply.tokens) == ("error", wanted.tokens) and reply.error
             else:
                 assert reply == wanted
+
+
+def admitted(rig):
+    return [admission.request.id for step in rig.model.steps for admission in step.admissions]

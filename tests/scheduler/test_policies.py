@@ -2,13 +2,10 @@
 
 import pytest
 
-from framework.control import (
-    Pause,
-    Resume,
-)
+from framework.control import Pause, Resume
 from framework.planner.plan import SpeculationPlan
 from framework.scheduler.draft_length import DraftLength
-from tests.scheduler.paged_model import Rig
+from tests.scheduler.paged_model import Rig, admitted
 
 A, B, C, D = ([value] * 9 for value in range(4))  # two whole pages each, and one more token
 
@@ -68,10 +65,6 @@ def test_f16_f17_neither_tier_serves_another_adapter_or_old_weights():
     rig.run()
     assert len(rig.replies[running].tokens) == 3
     assert [cached(rig, prompt) for prompt in (B, A)] == [0, 0]
-
-
-def admitted(rig):
-    return [each.request.id for step in rig.model.steps for each in step.admissions]
 
 
 def test_longest_prefix_goes_first_but_not_past_a_priority_and_not_for_ever():

@@ -4,15 +4,11 @@ import pytest
 
 from framework.protocol import Abort, LogprobsRequest, Submit
 from framework.scheduler.step import Extras, StepResult
-from tests.scheduler.paged_model import POISON, Rig, expected, score
+from tests.scheduler.paged_model import POISON, Rig, admitted, expected, score
 
 
 def distinct(number, length):
     return range(100 * number, 100 * number + length)
-
-
-def admitted(rig):
-    return [admission.request.id for step in rig.model.steps for admission in step.admissions]
 
 
 def test_decodes_come_first_then_the_unfinished_prompt_then_new_ones():

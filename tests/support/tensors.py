@@ -1,5 +1,6 @@
 import torch
 
+from framework.arithmetic import cdiv
 from framework.quant.scaled import Fp8, Fp8Block, Int8
 from framework.quant.unquantized import Unquantized
 from framework.weights.source import Stored
@@ -32,7 +33,7 @@ def random_matrix(encoding, dtype, parts, inputs, experts=()):
     for target in [matrix.expert(e) for e in range(*experts)] if experts else [matrix]:
         row = 0
         for rows in parts:
-            by_block = (0.5 + torch.rand(-(-inputs // 128))).repeat_interleave(128)[:inputs]
+            by_block = (0.5 + torch.rand(cdiv(inputs, 128))).repeat_interleave(128)[:inputs]
             values = torch.randn(rows, inputs) * (0.5 + torch.rand(rows, 1)) * by_block
             form.write(target, row, Stored(values * inputs**-0.5, range(rows), range(inputs)))
             row += rows

@@ -57,6 +57,21 @@ def assert_serves(server, model, cached=0, **fields):
     return reply["meta_info"]
 
 
+def assert_generates(llm, model, version, /, **params):
+    (result,) = llm.generate(PROMPT, max_tokens=6, logprobs=0, **GREEDY, **params)
+    scores = {"output_token_logprobs": [[entry.logprob] for entry in result.logprobs]}
+    assert_from(model, {"output_ids": result.token_ids, "meta_info": scores})
+    assert result.weight_version == version
+    return result.token_ids
+
+
+def update_while_asleep(llm, weights):
+    llm.sleep()
+    llm.wake("weights")
+    llm.update_weights(weights)
+    llm.wake()
+
+
 def assert_fails(reply, words, status=400):
     assert reply.status == status and words in reply.json["error"]["message"], reply.body
     assert not reply.json.get("success")

@@ -12,15 +12,13 @@ from framework.server.batch.files import read_lines
 from framework.server.batch.lines import Answerer
 from partita import LLM, PartitaError, RequestError
 from tests.support.engine import reference_model
-from tests.training.support import GREEDY, PROMPT, assert_from, retrained, tensors_in
-
-
-def assert_serves(llm, model, version, /, **params):
-    (result,) = llm.generate(PROMPT, max_tokens=6, logprobs=0, **GREEDY, **params)
-    scores = {"output_token_logprobs": [[entry.logprob] for entry in result.logprobs]}
-    assert_from(model, {"output_ids": result.token_ids, "meta_info": scores})
-    assert result.weight_version == version
-    return result.token_ids
+from tests.training.support import (
+    GREEDY,
+    PROMPT,
+    assert_generates,
+    retrained,
+    tensors_in,
+)
 
 
 def test_updates_sleep_and_adapters(checkpoints, tmp_path, monkeypatch):
@@ -34,10 +32,10 @@ def test_updates_sleep_and_adapters(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 300_000)
     lora = ("lora=torch", f"lora.adapters.a={tmp_path / 'a'}")
     with LLM(f"model.path={old}", "device=cpu", "speculative=ngram", *lora) as llm:
-        adapted = assert_serves(llm, tuned, "default", lora_path="a")
-        assert_serves(llm, tuned, "default", model="a")
+        adapted = assert_generates(llm, tuned, "default", lora_path="a")
+        assert_generates(llm, tuned, "default", model="a")
         assert llm.embed(PROMPT, lora_path="a") != llm.embed(PROMPT)
-        plain = assert_serves(llm, old, "default")
+        plain = assert_generates(llm, old, "default")
 
         line = {"prompt": PROMPT, "max_tokens": 6, "return_token_ids": True} | GREEDY
         choices = [{"model": "a"}, {"lora_path": "a"}, {"model": "gpt-4"}]
@@ -51,11 +49,11 @@ def test_updates_sleep_and_adapters(checkpoints, tmp_path, monkeypatch):
             llm.update_weights(state | {"model.norm.weight": torch.ones(3)})
         with pytest.raises(RequestError, match="weights"):
             llm.update_weights({"model.norm.weight": [1.0]})
-        assert_serves(llm, old, "default")
+        assert_generates(llm, old, "default")
         llm.update_weights(state)
-        assert_serves(llm, new, "1")
+        assert_generates(llm, new, "1")
         llm.update_weights(save(tensors_in(old)), version="back")
-        assert_serves(llm, old, "back")
+        assert_generates(llm, old, "back")
 
         llm.sleep()
         with pytest.raises(PartitaError, match="asleep"):
@@ -65,4 +63,4 @@ def test_updates_sleep_and_adapters(checkpoints, tmp_path, monkeypatch):
         llm.wake("weights")
         llm.update_weights(new)
         llm.wake()
-        assert_serves(llm, new, "3")
+        assert_generates(llm, new, "3")
