@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from framework.arithmetic import cdiv
 from framework.errors import ConfigError
 from framework.planner.placement import balanced, imbalance, in_order, with_fewest_moves
 from tests.parallel.serving import assert_same, generate
@@ -33,7 +34,7 @@ def assert_copied(placement, *experts):
 
 @given(st.lists(st.integers(0, 10**6), min_size=8, max_size=40), st.integers(1, 8), st.data())
 def test_a_placement_fills_every_slot_and_loses_no_expert(counts, ranks, data):
-    slots = data.draw(st.integers(-(-len(counts) // ranks), len(counts)))
+    slots = data.draw(st.integers(cdiv(len(counts), ranks), len(counts)))
     old, new = in_order(len(counts), ranks, slots), balanced(counts, ranks, slots)
     assert [len(rank) for rank in new] == [slots] * ranks
     assert {expert for rank in new for expert in rank} == set(range(len(counts)))

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from framework.arithmetic import cdiv
 from tests.quant.support import PROMPT, edited
 from tests.support.engine import reference_model
 
@@ -51,7 +52,7 @@ def uneven(tensors):
     generator = torch.Generator().manual_seed(0)
 
     def gains(size, run):
-        exponents = torch.rand(-(-size // run), generator=generator) - 0.6
+        exponents = torch.rand(cdiv(size, run), generator=generator) - 0.6
         return exponents.exp2().repeat_interleave(run)[:size]
 
     for name, tensor in tensors.items():
