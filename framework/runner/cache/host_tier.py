@@ -17,7 +17,7 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.cache.metadata import StepCaches
 from framework.runner.hooks.base import Hook
-from framework.runner.tables import to_device
+from framework.runner.transfer import to_device
 from framework.scheduler.step import Step
 from partita_kernels.attention.interface import StepShape
 
@@ -98,7 +98,7 @@ class PinnedHostTier(HostTier):
         self._ready[plane // self._stripe].wait()
 
     def _clashes(self, step: Step) -> bool:
-        """Whether the step would overtake a store."""
+        """Whether the step loads or overwrites a page that is still being stored."""
         if self._stored[-1].query():
             self._busy_pages, self._busy_slots = set(), set()
         self._busy_pages.update(page for page, _ in step.stores)

@@ -13,8 +13,9 @@ from framework.runner.arrangement import FlatStep
 from framework.runner.buffers import Buffers
 from framework.runner.graphs import Call
 from framework.runner.sampling.logprobs import Scores
+from framework.runner.sampling.pending import Pending
 from framework.runner.sampling.records import Records
-from framework.runner.sampling.reports import Pending, Reporter
+from framework.runner.sampling.reports import Reporter
 from partita_kernels.adjustments.reference import History
 from partita_kernels.logprobs.reference import Sampled
 from partita_kernels.sampling.interface import SamplerBackend
@@ -22,8 +23,7 @@ from partita_kernels.sampling.reference import Draws
 
 
 class Stages(NamedTuple):
-    """What any of a step's samples needs. Each combination has its graphs, and so pays for
-    nothing else."""
+    """What at least one of a step's samples needs. Each combination has its own graphs."""
 
     adjusts: bool
     scores: bool
@@ -95,7 +95,7 @@ class Sampler:
 
     def _divides(self, count: int, stages: Stages) -> bool:
         """Whether each rank samples an equal part of the rows, and is sent only their logits.
-        Logprobs would then be on several ranks."""
+        Never with logprobs, which would then be spread over the ranks."""
         ranks = self._group.shard.size
         return ranks > 1 and count % ranks == 0 and not stages.scores
 
@@ -127,8 +127,6 @@ class Sampler:
         tables.tokens.view(-1).scatter_(0, targets, tokens)
         self._buffers.outbox.send(tokens, inputs.slot)
         if stages.scores:
-            sampled, asked = (
-                Sampled(raw, logits, cutoffs, tokens),
-                (starts.logprobs, starts.results),
-            )
+            sampled = Sampled(raw, logits, cutoffs, tokens)
+            asked = starts.logprobs, starts.results
             self._ops.logprobs.score(sampled, records.words, *asked, records.results)
