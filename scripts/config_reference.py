@@ -17,6 +17,7 @@ from framework.config.convert import describe_type  # noqa: E402
 from framework.config.describe import group_options  # noqa: E402
 from framework.config.library import BUILT_IN, PRIMARY, Library  # noqa: E402
 from framework.config.schema import Config  # noqa: E402
+from scripts.pages import table  # noqa: E402
 
 PAGE = ROOT / "docs" / "configuration.md"
 MARKER = "<!-- Generated from here on: python scripts/config_reference.py -->"
@@ -42,11 +43,6 @@ def entries(file: Path, package: list[str]) -> Iterator[tuple[str, str, str]]:
             yield ".".join(package + parents), value, comment or ""
 
 
-def table(heading: str, rows: list[list[str]]) -> str:
-    lines = [heading, " | ".join("---" for _ in heading.split("|")), *map(" | ".join, rows)]
-    return "".join(f"| {line} |\n" for line in lines)
-
-
 def page() -> str:
     takes = dict(types(inspect.type_info(Config)))
     keys = [*entries(BUILT_IN / f"{PRIMARY}.yaml", [])]
@@ -55,16 +51,16 @@ def page() -> str:
     groups = group_options(Library())
     options = [[f"`{g}`", ", ".join(f"`{name}`" for name in names)] for g, names in groups.items()]
     sections = {
-        "Groups": table("Group | Options, the default first", options),
+        "Groups": table(["Group", "Options, the default first"], options),
         "Keys": table(
-            "Key | Takes | Default | Meaning",
+            ["Key", "Takes", "Default", "Meaning"],
             [[f"`{key}`", takes[key], f"`{value}`", meaning] for key, value, meaning in keys],
         ),
     }
     for task in groups["task"]:
         own = entries(BUILT_IN / "task" / f"{task}.yaml", ["task"])
         if rows := [[f"`{key}`", f"`{value}`", meaning] for key, value, meaning in own]:
-            sections[f"Keys of task={task}"] = table("Key | Default | Meaning", rows)
+            sections[f"Keys of task={task}"] = table(["Key", "Default", "Meaning"], rows)
     prose = PAGE.read_text().partition(MARKER)[0]
     return f"{prose}{MARKER}\n" + "".join(f"\n## {t}\n\n{body}" for t, body in sections.items())
 
