@@ -59,14 +59,10 @@ class Job(NamedTuple):
 
 
 def moe_job(plan: Plan, tokens: int) -> Job:
-    spec, module = (
-        plan.checkpoint.architecture().moe_layers[0],
-        pkgutil.resolve_name(plan.moe.target),
-    )
-    format, place = (
-        pkgutil.resolve_name(plan.quantization.target)(**plan.quantization.options),
-        (BF16, torch.device("cuda")),
-    )
+    spec = plan.checkpoint.architecture().moe_layers[0]
+    module = pkgutil.resolve_name(plan.moe.target)
+    format = pkgutil.resolve_name(plan.quantization.target)(**plan.quantization.options)
+    place = (BF16, torch.device("cuda"))
     gate_up = format.allocate((spec.experts,), [range(spec.width)] * 2, spec.hidden, *place)
     down = format.allocate((spec.experts,), [range(spec.hidden)], spec.width, *place)
     for matrix in (gate_up, down):
@@ -117,9 +113,9 @@ def attention_job(plan: Plan, tokens: int) -> Job:
         **sizes, latent=name != "attend", max_sequences=MOST_DECODES, dtype=BF16
     )
     backend = pkgutil.resolve_name(plan.attention.target).Backend(attention_shape)
-    words = np.zeros(backend.words(shape), np.int32)
-    backend.plan(shape, sequences, words)
-    attend = getattr(backend.bind(shape, torch.tensor(words), positions, table), name)
+    metadata = np.zeros(backend.words(shape), np.int32)
+    backend.plan(shape, sequences, metadata)
+    attend = getattr(backend.bind(shape, torch.tensor(metadata), positions, table), name)
     operations = 2 * spec.heads * depth * int((positions + 1).sum()) + projecting
 
     def run() -> Any:

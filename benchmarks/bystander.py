@@ -238,7 +238,8 @@ def main() -> None:
 
             def work(name: str = name) -> Counter[int]:
                 if name not in CASES:
-                    return time.sleep(3) or Counter()
+                    time.sleep(3)
+                    return Counter()
                 return sender.submit(send_case, name, server.port).result()
 
             statuses, gap, size = measure(server, work, args.memory_gb * 1e9)

@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT))
 from framework.checkpoint import fetch_metadata, fetch_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Clients, requests, prompt tokens and output tokens, divided for a CPU.
+# Clients, requests, prompt tokens and output tokens, scaled down for a CPU.
 SIZES = {"single": (1, 3, 64, 64), "batch": (32, 64, 32, 64), "prefill": (2, 4, 1024, 1)}
 
 

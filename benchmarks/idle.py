@@ -23,6 +23,7 @@ from framework.planner.planning import make_plan
 from framework.protocol import Abort
 from framework.runner.graphs import Graphs
 from framework.scheduler.scheduler import Scheduler
+from framework.scheduler.step import Executor
 
 STEPS = 128  # two pages of each request
 ROOM = tl.constexpr(4096)
@@ -59,7 +60,7 @@ class SerialisingLoad(Load):
         msgspec.msgpack.encode(event)
 
 
-def measure(runner, scheduler: Scheduler, name: str, log: torch.Tensor) -> None:
+def measure(runner: Executor, scheduler: Scheduler, name: str, log: torch.Tensor) -> None:
     load = SerialisingLoad(SCENES[name])
     engine = Engine(scheduler, runner, load)
 
@@ -73,9 +74,9 @@ def measure(runner, scheduler: Scheduler, name: str, log: torch.Tensor) -> None:
     run(8)
     log.zero_()
     run(STEPS)
-    count, *times = log.tolist()
+    count, *noted = log.tolist()
     assert count == 4 * STEPS, "each step replays the model's graph and the sampler's"
-    times = torch.tensor(times[:count]).view(STEPS, 4)
+    times = torch.tensor(noted[:count]).view(STEPS, 4)
     step = (times[-1, 0] - times[0, 0]) / (STEPS - 1)
     within, between = (times[:, 2] - times[:, 1]).sum(), (times[1:, 0] - times[:-1, 3]).sum()
     idle = within / STEPS + between / (STEPS - 1)

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=9)
     args, rng = parser.parse_intermixed_args(), random.Random(0)
 
-    def words(count: int) -> list[int]:
+    def tokens(count: int) -> list[int]:
         return rng.choices(range(100), k=count)
 
     with Server(*SETTINGS, *args.overrides, environment={"HF_HUB_OFFLINE": "1"}) as server:
@@ -58,14 +58,14 @@ def main() -> None:
         server.ready()
         runs = []
         for seed in range(1 + args.runs):
-            image, ids = photo(args.side, seed), [*words(4), PLACEHOLDER, *words(QUESTION_TOKENS)]
+            image, ids = photo(args.side, seed), [*tokens(4), PLACEHOLDER, *tokens(QUESTION_TOKENS)]
             first = ask(server, ids, image)
             runs.append(
                 {
                     "a new picture": first,
-                    "that picture in another prompt": ask(server, words(4) + ids[4:], image),
+                    "that picture in another prompt": ask(server, tokens(4) + ids[4:], image),
                     "that prompt again": ask(server, ids, image),
-                    "as many tokens of text": ask(server, words(first[1]["prompt_tokens"]), None),
+                    "as many tokens of text": ask(server, tokens(first[1]["prompt_tokens"]), None),
                 }
             )
     print(f"The server's first picture: {1e3 * runs[0]['a new picture'][0]:.1f} ms")

@@ -53,7 +53,7 @@ MODELS = {
     "oss-20b": Model("gpt_oss_20b"),
 }
 
-# Other engines read more than our presets hold. The rest is from the presets' own sources.
+# Other engines need keys that our presets leave out. These are from the same published configs.
 CLASSES = {
     "deepseek_v2": "DeepseekV2ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",

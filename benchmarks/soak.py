@@ -113,7 +113,9 @@ class Soak:
             "stream": True,
         }
 
-    async def stream(self, body: dict, interruption=None) -> dict | None:
+    async def stream(
+        self, body: dict, interruption: Callable[[], Awaitable] | None = None
+    ) -> dict | None:
         """The last event, which must be the only one with an ending; None after leaving early."""
         async with self.http.post("/generate", json=body) as reply:
             assert reply.status == 200, await reply.text()
@@ -142,9 +144,13 @@ class Soak:
 
         await self.stream(body, soon)
 
+    async def leave_soon(self) -> bool:
+        """An interruption for `stream`."""
+        await asyncio.sleep(self.rng.random() / 20)
+        return True
+
     async def disconnect(self) -> None:
-        leave = lambda: asyncio.sleep(self.rng.random() / 20, result=True)  # noqa: E731
-        await self.stream(self.request(max_new_tokens=200, ignore_eos=True), leave)
+        await self.stream(self.request(max_new_tokens=200, ignore_eos=True), self.leave_soon)
 
     async def stall(self) -> None:
         body = self.request(max_new_tokens=100, ignore_eos=True) | {"return_logprob": True}
@@ -202,8 +208,7 @@ class Soak:
         reply = json.loads(await self.post("/v1/chat/completions", body))
         assert_three_digits(reply["choices"][0]["message"]["content"])
         await self.post("/v1/chat/completions", {"messages": [turn(b"no picture")]}, (400,))
-        leave = lambda: asyncio.sleep(self.rng.random() / 20, result=True)  # noqa: E731
-        await self.stream(self.request() | self.rng.choice(IMAGE_PROBES), leave)
+        await self.stream(self.request() | self.rng.choice(IMAGE_PROBES), self.leave_soon)
 
     def agent_request(self) -> dict:
         """The fields that chat, Responses and Messages share."""
@@ -290,10 +295,8 @@ class Soak:
 
     async def overload(self) -> str:
         async def one(prompt: list[int]) -> tuple[int, float]:
-            body, started = (
-                {"prompt": prompt, "max_tokens": 60, "ignore_eos": True},
-                time.monotonic(),
-            )
+            body = {"prompt": prompt, "max_tokens": 60, "ignore_eos": True}
+            started = time.monotonic()
             async with self.http.post("/v1/completions", json=body) as reply:
                 answer = await reply.json()
             if reply.status == 200:

@@ -10,8 +10,10 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -20,33 +22,44 @@ from tests.support.server import Server
 SMALL = ("cache.pool_tokens=8192", "model.max_len=4096")
 
 
-def timed(work, *arguments):
+def timed(work: Callable[..., Any], *arguments: object) -> tuple[Any, float]:
     began = time.monotonic()
     return work(*arguments), time.monotonic() - began
 
 
-def report(**figures):
+def report(**figures: object) -> None:
     rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
     print(json.dumps(rounded), flush=True)
 
 
-def output(server):
+def output(server: Server) -> list:
     server.ok("/flush_cache")
     sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
     body = {"input_ids": list(range(10, 210)), "sampling_params": sampling, "return_logprob": True}
     return server.ok("/generate", body)["meta_info"]["output_token_logprobs"]
 
 
-def measure_sleep(server, first, used):
-    awake = used()
+def gpu_gigabytes(device: str) -> float | None:
+    """In use on the whole GPU, so it counts this process too once that has loaded the weights."""
+    if device == "cpu":
+        return None
+    import pynvml
+
+    pynvml.nvmlInit()
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    return pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used / 1e9
+
+
+def measure_sleep(server: Server, first: list, device: str) -> None:
+    awake = gpu_gigabytes(device)
     _, sleeping = timed(server.ok, "/release_memory_occupation")
-    asleep = used()
+    asleep = gpu_gigabytes(device)
     _, waking = timed(server.ok, "/resume_memory_occupation")
     report(awake_gb=awake, asleep_gb=asleep, sleep_seconds=sleeping, wake_seconds=waking)
     report(same_output_after_waking=output(server) == first)
 
 
-def measure_updates(server, first, tensors, backend):
+def measure_updates(server: Server, first: list, tensors: dict[str, Any], backend: str) -> None:
     from examples.trainer import Server as Trainer
 
     trainer = Trainer(f"http://127.0.0.1:{server.port}")
@@ -66,28 +79,18 @@ def measure_updates(server, first, tensors, backend):
     trainer.leave()
 
 
-def main(path, *overrides):
+def main(path: str, *overrides: str) -> None:
     device = "cpu" if "device=cpu" in overrides else "cuda"
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with Server(f"model.path={path}", f"device={device}", *SMALL, *overrides) as server:
         import torch
         from safetensors.torch import load_file
 
-        def used():
-            """Of the whole GPU. This process has not touched it yet."""
-            if device == "cpu":
-                return None
-            import pynvml
-
-            pynvml.nvmlInit()
-            gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-            return pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used / 1e9
-
         try:
             first = output(server.ready())
-            measure_sleep(server, first, used)
+            measure_sleep(server, first, device)
             os.environ["NCCL_HOSTID"] = "trainer"  # or NCCL refuses two ranks on one GPU
-            tensors = {}
+            tensors: dict[str, Any] = {}
             with ThreadPoolExecutor() as threads:
                 shards = sorted(Path(path).glob("*.safetensors"))
                 for shard in threads.map(lambda file: load_file(file, device), shards):
@@ -102,4 +105,6 @@ def main(path, *overrides):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -31,6 +31,22 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+def compressed_tensors(layout: str, **group: Config) -> Config:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
+        "config_groups": {"group_0": {"targets": ["Linear"], **group}},
+    }
+
+
+def integers(bits: int, **scales: object) -> Config:
+    return {"num_bits": bits, "type": "int", "symmetric": True, **scales}
+
+
 QUANTIZATION_CONFIGS: dict[str, Config] = {
     "fp8_block": {
         "quant_method": "fp8",
@@ -38,38 +54,18 @@ QUANTIZATION_CONFIGS: dict[str, Config] = {
         "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK],
     },
-    "w8a8_int8": {
-        "quant_method": "compressed-tensors",
-        "format": "int-quantized",
-        "quantization_status": "compressed",
-        "ignore": ["lm_head", "re:.*mlp.gate$"],
-        "config_groups": {
-            "group_0": {
-                "targets": ["Linear"],
-                "weights": {"num_bits": 8, "type": "int", "symmetric": True,
-                            "strategy": "channel", "dynamic": False},
-                "input_activations": {"num_bits": 8, "type": "int", "symmetric": True,
-                                      "strategy": "token", "dynamic": True},
-            }
-        },
-    },
-    "w4a16": {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "ignore": ["lm_head", "re:.*mlp.gate$"],
-        "config_groups": {
-            "group_0": {
-                "targets": ["Linear"],
-                "weights": {"num_bits": 4, "type": "int", "symmetric": True,
-                            "strategy": "group", "group_size": BLOCK, "dynamic": False},
-            }
-        },
-    },
-}  # fmt: skip
+    "w8a8_int8": compressed_tensors(
+        "int-quantized",
+        weights=integers(8, strategy="channel", dynamic=False),
+        input_activations=integers(8, strategy="token", dynamic=True),
+    ),
+    "w4a16": compressed_tensors(
+        "pack-quantized", weights=integers(4, strategy="group", group_size=BLOCK, dynamic=False)
+    ),
+}
 
 
-def encode_projection(name: str, weight: torch.Tensor, quant: str) -> Tensors:
+def quantize_projection(name: str, weight: torch.Tensor, quant: str) -> Tensors:
     if quant == "w8a8_int8":
         scale = weight.abs().amax(dim=1, keepdim=True) / 127
         return {name: (weight / scale).round().to(torch.int8), f"{name}_scale": scale}
@@ -78,13 +74,13 @@ def encode_projection(name: str, weight: torch.Tensor, quant: str) -> Tensors:
         padded = torch.nn.functional.pad(weight, (0, -cols % BLOCK, 0, -rows % BLOCK))
         blocks = padded.view(-1, BLOCK, padded.shape[1] // BLOCK, BLOCK)
         scale = blocks.abs().amax(dim=(1, 3), keepdim=True) / FP8_MAX
-        codes = (blocks / scale).view_as(padded)[:rows, :cols].to(torch.float8_e4m3fn)
-        return {name: codes.contiguous(), f"{name}_scale_inv": scale[:, 0, :, 0].contiguous()}
+        values = (blocks / scale).view_as(padded)[:rows, :cols].to(torch.float8_e4m3fn)
+        return {name: values.contiguous(), f"{name}_scale_inv": scale[:, 0, :, 0].contiguous()}
     if quant == "w4a16":
         groups = weight.unflatten(1, (-1, BLOCK))
         scale = (groups.abs().amax(dim=2, keepdim=True) / 7).bfloat16()
-        codes = ((groups / scale).round().clamp(-8, 7) + 8).to(torch.uint8).flatten(1)
-        packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+        values = ((groups / scale).round().clamp(-8, 7) + 8).to(torch.uint8).flatten(1)
+        packed = (values[:, ::2] | values[:, 1::2] << 4).view(torch.int32)
         shape = torch.tensor(weight.shape)
         return {f"{name}_packed": packed, f"{name}_scale": scale[..., 0], f"{name}_shape": shape}
     return {name: weight.bfloat16()}
@@ -113,11 +109,10 @@ def random_tensors(c: Config, shapes: Shapes, model: Model, seed: int) -> Tensor
         elif "embed_tokens" in name and not c.get("tie_word_embeddings"):
             tensors[name] = noise.bfloat16()
         elif "_proj" in name:
-            gain = (
-                BRANCH_GAIN if name.split(".")[-2] in ("o_proj", "out_proj", "down_proj") else 1.0
-            )
-            scheme = "none" if name.split(".")[-2] in (*model.keep, *NARROW) else model.quant
-            tensors |= encode_projection(name, noise * gain * shape[1] ** -0.5, scheme)
+            module = name.split(".")[-2]
+            gain = BRANCH_GAIN if module in ("o_proj", "out_proj", "down_proj") else 1.0
+            scheme = "none" if module in (*model.keep, *NARROW) else model.quant
+            tensors |= quantize_projection(name, noise * gain * shape[1] ** -0.5, scheme)
         else:
             tensors[name] = (noise * shape[-1] ** -0.5).bfloat16()
     return {name: tensor.cpu() for name, tensor in tensors.items()}
