@@ -2,7 +2,8 @@
 
 import re
 
-from framework.engine.grammar import Matcher, _compile
+from framework.engine.grammar import _compile
+from framework.engine.matcher import Matcher
 from framework.frontend.chat.reply import ReplyParser
 from tests.frontend.scripted import EOS_ID
 
