@@ -9,6 +9,7 @@ with and without n-gram drafts.
 """
 
 import argparse
+import gc
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import torch
 from msgspec.structs import replace
 from step_profile import SCENES, Load
 
@@ -59,21 +61,29 @@ def step_ms(runner, plan, scene: str, warm_up: int, steps: int) -> str:
     return f"{1e3 * seconds / steps:.2f}{accepted}"
 
 
+def columns_of(plan, variants: list[tuple], scenes: list[str]) -> list[list[str]]:
+    """For each (speculation, warm-up steps, timed steps), the scenes' cells."""
+    runner = build_executor(plan)[0]
+    return [
+        [step_ms(runner, replace(plan, speculation=speculation), scene, *steps) for scene in scenes]
+        for speculation, *steps in variants
+    ]
+
+
 def time_steps(overrides: list[str], scenes: list[str]) -> None:
     common = ["model.weights=random", "model.max_len=4096", "cache.pool_tokens=65536", *overrides]
     plain = make_plan(compose([each for each in common if not each.startswith("speculative")]))
     drafting = make_plan(compose(common))
     assert drafting.speculation, "choose a method with speculative="
-    runners = [build_executor(plan)[0] for plan in (plain, drafting)]
     lengths = range(1, drafting.speculation.tokens + 1)
+    fixed = [(replace(drafting.speculation, tokens=n, adaptive=False), 4, 16) for n in lengths]
+    columns = columns_of(plain, [(None, 60, 128)], scenes)
+    gc.collect()  # the GPU may not hold the model twice
+    torch.cuda.empty_cache()
+    columns += columns_of(drafting, [*fixed, (drafting.speculation, 60, 128)], scenes)
     print("ms a step | no speculation |", *(f"{length} |" for length in lengths), "adapted")
-    for scene in scenes:
-        cells = [step_ms(runners[0], plain, scene, 60, 128)]
-        for length in lengths:
-            fixed = replace(drafting.speculation, tokens=length, adaptive=False)
-            cells.append(step_ms(runners[1], replace(drafting, speculation=fixed), scene, 4, 16))
-        cells.append(step_ms(runners[1], drafting, scene, 60, 128))
-        print(scene, *cells, sep=" | ", flush=True)
+    for row in zip(scenes, *columns, strict=True):
+        print(*row, sep=" | ")
 
 
 def time_edit(overrides: list[str]) -> None:

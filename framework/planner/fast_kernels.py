@@ -47,8 +47,8 @@ def _why_no_gluon(plan: Plan, hardware: Hardware) -> str | None:
             "scripts/install gives a tested stack"
         )
     if plan.deterministic:
-        return "deterministic=true adds up in one order, which they do not"
-    return "they need a 16-bit dtype" if plan.dtype == "float32" else None
+        return "deterministic=true adds up in one order, which those kernels do not"
+    return "the kernels need a 16-bit dtype" if plan.dtype == "float32" else None
 
 
 def _why_not_pipelined(plan: Plan, model: Architecture, caches: list[Paged]) -> str | None:
