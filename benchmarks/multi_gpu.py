@@ -25,12 +25,12 @@ sys.path.insert(0, str(ROOT / "kernels"))
 NCCL_KIB = (16, 1 << 10, 4 << 10, 128 << 10)
 
 
-def time_all_reduces(rank: int, args: argparse.Namespace, meeting_place: str) -> None:
+def time_all_reduces(rank: int, args: argparse.Namespace, store_path: str) -> None:
     import torch
     import torch.distributed as dist
 
     from framework.parallel.all_reduce import Trial, microseconds
-    from framework.parallel.hosts import Meeting
+    from framework.parallel.hosts import HostGroup
     from framework.parallel.stage_ranks import SetupFailed, StageRanks
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -40,9 +40,9 @@ def time_all_reduces(rank: int, args: argparse.Namespace, meeting_place: str) ->
     device = torch.device("cuda", 0 if args.share_device else rank)
     torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream(device))
-    store = dist.FileStore(meeting_place, args.gpus)
+    store = dist.FileStore(store_path, args.gpus)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=args.gpus)
-    stage = StageRanks(dist.new_group(backend="nccl"), Meeting(dist.group.WORLD), store)
+    stage = StageRanks(dist.new_group(backend="nccl"), HostGroup(dist.group.WORLD), store)
     lines = [f"Microseconds in a graph, on {args.gpus} of {torch.cuda.get_device_name(device)}"]
     try:
         trial = Trial(stage, sys.maxsize, args.width, torch.bfloat16, device)

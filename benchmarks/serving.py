@@ -24,7 +24,7 @@ from models import MODELS
 from framework.config.compose import compose
 from framework.errors import PartitaError
 from framework.measure.endpoint import Endpoint
-from framework.measure.speed import Stopwatch
+from framework.measure.speed import LoadGenerator
 from framework.measure.workloads import Workload
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -110,7 +110,7 @@ def workload_of(name: str, overrides: Sequence[str] = ()) -> Workload:
 def run_workload(workload: Workload, port: int = PORT) -> dict[str, float]:
     """As `task=bench` runs it, but every reply must have the length that was asked for."""
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
-    load, _ = Stopwatch(endpoint, None, workload, compose([]).slo).run(find_rate=False)
+    load, _ = LoadGenerator(endpoint, None, workload, compose([]).slo).run(find_rate=False)
     asked = sum(request.fields["max_tokens"] for request in workload.requests)
     if (found := round(load.output_tok_s * load.seconds)) != asked:
         cause = load.first_error or "replies ended early"

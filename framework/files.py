@@ -83,6 +83,10 @@ def write_json(path: Path, value: Any) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
+def triton_folder(cache_dir: str) -> Path:
+    return Path(cache_dir, "triton")
+
+
 def tuned_folder(cache_dir: str) -> Path:
     return Path(cache_dir, "tuned")
 

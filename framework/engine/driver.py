@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from framework.engine.loop import Engine
-from framework.parallel.hosts import Wire
+from framework.parallel.hosts import Broadcast
 from framework.parallel.world import World
 from framework.protocol import Control, Reply
 from framework.scheduler.scheduler import Scheduler
@@ -42,8 +42,8 @@ class _Ordering:
 
     def order(self, order: Order) -> None:
         message = _encode(order)
-        for wire in self._world.orders.values():
-            wire.send(message)
+        for broadcast in self._world.orders.values():
+            broadcast.send(message)
 
     def forward(self, step: Step) -> None:
         self.order(Forward(step))
@@ -57,11 +57,11 @@ class _Ordering:
 class _Results:
     """Steps retire in order, so the next result from the last stage is the one awaited."""
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire, self._decode = wire, msgspec.msgpack.Decoder(StepResult).decode
+    def __init__(self, broadcast: Broadcast) -> None:
+        self._broadcast, self._decode = broadcast, msgspec.msgpack.Decoder(StepResult).decode
 
     def wait(self) -> StepResult:
-        return self._decode(self._wire.receive())
+        return self._decode(self._broadcast.receive())
 
 
 class DriverEngine(Engine):
@@ -102,8 +102,8 @@ def follow(world: World, executor: Executor) -> NoReturn:
             reports.pop(0).result()  # raises what the thread met
 
 
-def _send_result(wire: Wire, pending: PendingResult) -> None:
-    wire.send(_encode(pending.wait()))
+def _send_result(broadcast: Broadcast, pending: PendingResult) -> None:
+    broadcast.send(_encode(pending.wait()))
 
 
 def _operate_together(world: World, executor: Executor, command: Control) -> Reply:

@@ -2,12 +2,12 @@
 
 import logging
 import pkgutil
-from pathlib import Path
 
 import torch
 
 from framework.architecture import Encoder
 from framework.errors import ConfigError
+from framework.files import triton_folder
 from framework.layers.bidirectional.encoder import EncoderModel
 from framework.layers.context import Context
 from framework.parallel.group import Group
@@ -62,7 +62,7 @@ def _warm_up(runner: EncoderRunner, plan: Plan) -> None:
     if plan.ops.name == "triton":
         from partita_kernels.cache_folder import use_cache_folder  # it imports Triton
 
-        use_cache_folder(Path(plan.cache_dir, "triton"))
+        use_cache_folder(triton_folder(plan.cache_dir))
     pooler = runner.model.architecture.pooler
     assert pooler
     count = plan.scheduler.max_batch_tokens // plan.max_len

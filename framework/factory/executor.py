@@ -2,7 +2,6 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from framework.errors import ConfigError
 from framework.factory.encoder import build_encoder
 from framework.factory.model import build_runner
+from framework.files import triton_folder
 from framework.parallel.group import Group
 from framework.planner.plan import Plan
 from framework.processes import waiting
@@ -128,7 +128,7 @@ def _start_on_gpu(
             return min(world.everyone.share_numbers(number)[0]) if world else number
 
     set_batch_invariance(plan.deterministic)
-    folder = Path(plan.cache_dir, "triton")
+    folder = triton_folder(plan.cache_dir)
     if not use_cache_folder(folder):
         logger.warning("cache_dir %s cannot be written to, so new kernels are not shared", folder)
     free_at_start = torch.cuda.mem_get_info()[0]

@@ -29,7 +29,7 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-class Stopwatch:
+class LoadGenerator:
     def __init__(
         self, endpoint: Endpoint, model: str | None, workload: Workload, slo: SloConfig
     ) -> None:

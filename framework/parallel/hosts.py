@@ -7,7 +7,7 @@ FRAME_BYTES = 4096  # most steps fit, so they take one broadcast
 HEADER_BYTES = 8
 
 
-class Wire:
+class Broadcast:
     """Messages, in order, from one rank of a group to the others. Sending does not wait."""
 
     def __init__(self, ranks: dist.ProcessGroup, sender: int) -> None:
@@ -33,7 +33,7 @@ class Wire:
         return data.numpy().tobytes()
 
 
-class Meeting:
+class HostGroup:
     """A blocking all-gather of numbers or bytes among a group's ranks."""
 
     def __init__(self, ranks: dist.ProcessGroup) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.errors import PartitaError
-from framework.parallel.hosts import Meeting
+from framework.parallel.hosts import HostGroup
 from framework.processes import waiting
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class SetupFailed(PartitaError):
 
 class StageRanks(NamedTuple):
     devices: dist.ProcessGroup
-    hosts: Meeting
+    hosts: HostGroup
     store: dist.Store  # that the groups were made from
 
     def share_numbers(self, number: int) -> list[int]:

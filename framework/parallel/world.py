@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from framework.parallel.collectives import DistributedGroup, Pipe
 from framework.parallel.group import Group
-from framework.parallel.hosts import Meeting, Wire
+from framework.parallel.hosts import Broadcast, HostGroup
 from framework.parallel.stage_ranks import StageRanks
 from framework.planner.plan import Plan
 
@@ -24,12 +24,12 @@ class World:
         )
         self.rank, self.stage = rank, rank // tp % pp
         assert dist.group.WORLD is not None
-        self.everyone = Meeting(dist.group.WORLD)
-        self.replica: Meeting
+        self.everyone = HostGroup(dist.group.WORLD)
+        self.replica: HostGroup
         self.group = Group()  # the ranks of this stage
         self.stage_ranks: StageRanks | None = None  # the same ranks, for start-up
-        self.orders: dict[int, Wire] = {}  # by stage: from the lead to its ranks
-        self.results: Wire | None = None  # from the last stage's first rank to the lead
+        self.orders: dict[int, Broadcast] = {}  # by stage: from the lead to its ranks
+        self.results: Broadcast | None = None  # from the last stage's first rank to the lead
         self.inlet: Pipe | None = None
         self.outlet: Pipe | None = None
 
@@ -38,18 +38,18 @@ class World:
         for lead in range(0, parallel.ranks, pp * tp):
             stages = [range(lead + stage * tp, lead + (stage + 1) * tp) for stage in range(pp)]
             if ranks := self._connect(range(lead, lead + pp * tp)):
-                self.replica = Meeting(ranks)
+                self.replica = HostGroup(ranks)
             for stage, members in enumerate(stages):
                 ranks = self._connect(members, backend)
                 if ranks:
                     self.group = DistributedGroup(ranks)
                 if parallel.all_reduce != "nccl" and (hosts := self._connect(members)):
                     assert ranks
-                    self.stage_ranks = StageRanks(ranks, Meeting(hosts), store)
+                    self.stage_ranks = StageRanks(ranks, HostGroup(hosts), store)
                 if parallel.mode != "dp_attention" and (ranks := self._connect([lead, *members])):
-                    self.orders[stage] = Wire(ranks, lead)
+                    self.orders[stage] = Broadcast(ranks, lead)
             if ranks := self._connect([lead, stages[-1][0]]):
-                self.results = Wire(ranks, stages[-1][0])
+                self.results = Broadcast(ranks, stages[-1][0])
             for sender in range(lead, stages[-1][0]):
                 if ranks := self._connect([sender, sender + tp], backend):
                     if rank == sender:

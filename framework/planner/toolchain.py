@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from framework.errors import ConfigError
+from framework.files import triton_folder
 
 LEAST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 
@@ -42,7 +43,7 @@ def check_driver(driver: str, newest_cuda: int) -> None:
 
 def check_compiler(cache_dir: str) -> None:
     """Triton builds C launchers. A cache that another machine has filled may hold them all."""
-    if any(Path(cache_dir, "triton").glob("*/*.so")):
+    if any(triton_folder(cache_dir).glob("*/*.so")):
         return
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise ConfigError(

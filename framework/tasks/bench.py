@@ -18,7 +18,7 @@ from framework.measure.endpoint import Endpoint
 from framework.measure.launch import serve
 from framework.measure.machine import count_gpus, describe_machine, gpu_bytes_in_use, resident_bytes
 from framework.measure.results import Result
-from framework.measure.speed import Stopwatch
+from framework.measure.speed import LoadGenerator
 from framework.measure.summary import summary
 from framework.measure.workloads import CLOSED_LOOP, Workload
 from framework.planner.plan import Plan
@@ -111,13 +111,13 @@ class Benchmark:
 
     def _time(self, endpoint: Endpoint) -> Result:
         config = self._config
-        stopwatch = Stopwatch(endpoint, config.model.served_name, self._workload, config.slo)
-        load, search = stopwatch.run(self._options.find_rate)
+        generator = LoadGenerator(endpoint, config.model.served_name, self._workload, config.slo)
+        load, search = generator.run(self._options.find_rate)
         return Result(
             task="bench",
-            model=stopwatch.model,
+            model=generator.model,
             workload=config.workload.name,
-            kv_tokens=stopwatch.kv_tokens(),
+            kv_tokens=generator.kv_tokens(),
             load=load,
             search=search,
         )

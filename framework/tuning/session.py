@@ -2,7 +2,6 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from rich.console import Console
 
 from framework.config.schema import Config
 from framework.errors import ConfigError, PartitaError
-from framework.files import tuned_folder
+from framework.files import triton_folder, tuned_folder
 from framework.planner.plan import Plan
 from framework.runner.startup.tuned_tables import open_tables
 from framework.tuning.bench import Bench, GpuBench
@@ -30,7 +29,7 @@ def _claim_gpu(cache_dir: str) -> tuple[Bench, str]:
     """The bench, and the GPU's name."""
     if not torch.cuda.is_available():
         raise ConfigError("task=tune times kernels on a GPU, and torch finds none here")
-    use_cache_folder(Path(cache_dir, "triton"))
+    use_cache_folder(triton_folder(cache_dir))
     gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     bench = GpuBench(tuned_folder(cache_dir) / f".{gpu.uuid}.lock")
     return bench, gpu.name

@@ -3,12 +3,12 @@
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
+from framework.files import triton_folder
 from framework.tuning.gemms import compile_kernels
 from framework.tuning.jobs import Job
 from partita_kernels.cache_folder import use_cache_folder
@@ -28,7 +28,7 @@ def _compile(job: Job) -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Triton prints when ptxas fails
-    use_cache_folder(Path(sys.argv[1], "triton"))
+    use_cache_folder(triton_folder(sys.argv[1]))
     for line in sys.stdin.buffer:
         try:
             _compile(msgspec.json.decode(line, type=Job))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from framework.factory.executor import build_executor
 from framework.parallel.collectives import DistributedGroup
-from framework.parallel.hosts import Meeting
+from framework.parallel.hosts import HostGroup
 from tests.support.engine import LocalEngine, plan_for
 
 
@@ -31,8 +31,8 @@ def on_every_rank(work, path, *overrides):
 
     def run(rank):
         ranks = _gloo_group(store, rank, size)
-        group, meeting = DistributedGroup(ranks), Meeting(ranks)
-        world = SimpleNamespace(rank=rank, stage=0, group=group, everyone=meeting, replica=meeting)
+        group, hosts = DistributedGroup(ranks), HostGroup(ranks)
+        world = SimpleNamespace(rank=rank, stage=0, group=group, everyone=hosts, replica=hosts)
         return work(LocalEngine(plan, build_executor(plan, world)[0]))
 
     with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(size) as pool:
