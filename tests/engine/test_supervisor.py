@@ -20,6 +20,7 @@ from framework.planner.plan import Backend, CachePlan, Checkpoint, Plan, Quantiz
 from framework.processes import PACKAGE_ROOT
 from framework.protocol import Submit
 from tests.scheduler.paged_model import expected
+from tests.support.server import is_running, wait_for
 
 RANK = "tests.engine.stand_in_rank"
 PATIENCE = 30  # seconds before a test that hangs is failed
@@ -92,23 +93,9 @@ def ranks(parent=None):
     return [child for child in children if is_running(child) and RANK in child.cmdline()]
 
 
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def run(coroutine, runner=uvloop.run):
     runner(asyncio.wait_for(coroutine, PATIENCE))
     assert not ranks()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("runner", [asyncio.run, uvloop.run])
@@ -236,17 +223,17 @@ def test_f21_a_rank_dies_with_its_parent(tmp_path, moment):
     command = [sys.executable, "-c", PARENT, msgspec.json.encode(plan).decode()]
     with subprocess.Popen(command, cwd=PACKAGE_ROOT, stdout=subprocess.PIPE) as parent:
         try:
-            wait_until(lambda: ranks(parent.pid))
+            wait_for(lambda: ranks(parent.pid), PATIENCE)
             (rank,) = ranks(parent.pid)
             folder = Path(rank.cmdline()[-1])
             if moment == "loading":
-                wait_until(lambda: (tmp_path / "building").exists() and not folder.exists())
+                wait_for(lambda: (tmp_path / "building").exists() and not folder.exists(), PATIENCE)
             elif moment == "serving":
                 assert parent.stdout.readline() == b"False\n"
         finally:
             parent.kill()
     try:
-        wait_until(lambda: not is_running(rank))
+        wait_for(lambda: not is_running(rank), PATIENCE)
     finally:
         if is_running(rank):
             rank.kill()

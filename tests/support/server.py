@@ -30,15 +30,16 @@ def wait_for(condition, seconds=PATIENCE):
     return value
 
 
-def assert_gone(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
+
+def assert_gone(processes):
     assert processes
-    wait_for(lambda: not any(map(alive, processes)), PROMISED_SECONDS)
+    wait_for(lambda: not any(map(is_running, processes)), PROMISED_SECONDS)
 
 
 def freeze_while_loading(rank):

@@ -4,14 +4,15 @@ import json
 import os
 import subprocess
 import sys
-import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support.server import ROOT
+from tests.support.server import ROOT, is_running, wait_for
 from tests.sweep.scripted_bench import FAULTY, STUCK, SWEEP, WORKER_KILLED
 
+PATIENCE = 300  # seconds
 BASIC = ["hydra/launcher=basic"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 LOCAL = ["hydra/launcher=submitit_local"]
@@ -22,20 +23,6 @@ SLURM_JOB_ID=$$ SLURM_NTASKS=1 SLURM_PROCID=0 bash "$1" >/dev/null 2>&1 &
 echo "Submitted batch job $$"
 """
 SRUN = '#!/bin/bash\nshift 5\nexec "$@"\n'
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def outcomes(run):
@@ -54,10 +41,15 @@ def test_every_launcher_gives_the_same_sweep_and_resumes_after_a_kill(
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
     ) as process:
         try:
-            wait_until(lambda: process.poll() is not None or (stuck.exists() and stuck.read_text()))
+            wait_for(
+                lambda: process.poll() is not None or (stuck.exists() and stuck.read_text()),
+                PATIENCE,
+            )
         finally:
             process.kill()
-    wait_until(lambda: has_ended(int(stuck.read_text())))
+    with suppress(psutil.NoSuchProcess):
+        trial = psutil.Process(int(stuck.read_text()))
+        wait_for(lambda: not is_running(trial), PATIENCE)
     hold.unlink()
     finished = [50] * len(list(tmp_path.glob("multirun/*/trials/*.json")))
     assert finished or launcher == JOBLIB  # whose workers start in any order
