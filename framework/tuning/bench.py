@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from framework.tuning.gemms import Gemm, Operands, Weights, compile_kernels
+from framework.tuning.gemms import Gemm
+from framework.tuning.jobs import compile_kernels
+from framework.tuning.operands import Operands, Weights
 from partita_kernels.gemm.tile import Tiles
 
 REPLAYS = 3

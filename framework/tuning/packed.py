@@ -12,14 +12,8 @@ from msgspec import structs
 from torch import Tensor
 
 from framework.quant.weight_only import format_with
-from framework.tuning.gemms import (
-    ACTIVATION,
-    MOST_CALLS,
-    TOLERANCE,
-    Gemm,
-    Operands,
-    Weights,
-)
+from framework.tuning.gemms import Gemm
+from framework.tuning.operands import ACTIVATION, MOST_CALLS, TOLERANCE, Operands, Weights
 from framework.weights.source import Stored
 from partita_kernels.check import row_error
 from partita_kernels.gemm.shape import GemmShape
@@ -34,13 +28,13 @@ from partita_kernels.weight_only import fused, reference, tuned
 
 META = torch.device("meta")
 
-for kernel in vars(fused).values():  # as in `gemms`
+for kernel in vars(fused).values():  # as in `operands.py`
     if isinstance(kernel, triton.KernelInterface):
         hash(kernel)
 
 
 class _Trial(Tables):
-    """Has these tiles for one shape, and notes those of the rules."""
+    """Answers with `tiles` for one shape, and notes what the rules would have chosen."""
 
     def __init__(self, shape: GemmShape, tiles: Tiles | None) -> None:
         super().__init__()
@@ -81,7 +75,7 @@ class PackedGemm(Gemm, frozen=True, kw_only=True):
         return tuned.runnable(tiles, self.shape, self.matrix(META), self.rules(tokens))
 
     def weights(self, device: torch.device, cold_bytes: int = 0) -> Weights:
-        return _Weights(self, device, cold_bytes)
+        return _PackedWeights(self, device, cold_bytes)
 
     def uses_tiles(self, tokens: int) -> bool:
         return _tiled_step(self, tokens) is not None
@@ -93,18 +87,19 @@ class PackedGemm(Gemm, frozen=True, kw_only=True):
             return [self]
         role = "experts_down" if shape.gated else "experts_up"
         other = structs.replace(shape, role=role, outputs=shape.inputs, inputs=shape.outputs)
-        return [self, structs.replace(self, shape=other)][:: 1 if shape.gated else -1]
+        partner = structs.replace(self, shape=other)
+        return [self, partner] if shape.gated else [partner, self]
 
 
 @functools.cache
 def _tiled_step(gemm: PackedGemm, tokens: int) -> tuple[int, Tiles] | None:
-    """Of the steps that share an entry with this one, the nearest that asks for tiles, and the
-    rules' answer."""
-    most, weights = step_of(tokens), _Weights(gemm, META)
+    """The nearest token count that shares this one's entry and uses tiles, and the rules' tiles
+    for it."""
+    most, weights = step_of(tokens), _PackedWeights(gemm, META)
     sizes = range(most, most // 2, -max(1, most // 8))
     for size in sorted(sizes, key=lambda size: abs(size - tokens)):
         with survey(), _trying(gemm.shape, None) as trial:
-            _Operands(weights, size).call(fused)
+            _PackedOperands(weights, size).call(fused)
         if trial.rules:
             return size, trial.rules
     return None
@@ -126,11 +121,11 @@ def _copy(weight: Matrix) -> Matrix:
     return weight._replace(values=weight.values.clone(), scales=weight.scales.clone())
 
 
-class _Weights(Weights):
+class _PackedWeights(Weights):
     gemm: PackedGemm
 
     def __init__(self, gemm: PackedGemm, device: torch.device, cold_bytes: int = 0) -> None:
-        self.gemm, self.device, self.cold_bytes = gemm, device, cold_bytes
+        super().__init__(gemm, device, cold_bytes)
         first = [_random(each, device) for each in gemm.layer]
         self.nbytes = sum(weight.nbytes for weight in first)
         more = min(MOST_CALLS - 1, cold_bytes // self.nbytes)
@@ -138,22 +133,20 @@ class _Weights(Weights):
 
     def operands(self, tokens: int) -> Operands:
         step = _tiled_step(self.gemm, tokens)
-        return _Operands(self, step[0] if step else tokens)
+        return _PackedOperands(self, step[0] if step else tokens)
 
 
-class _Operands(Operands):
-    _weights: _Weights
-
-    def __init__(self, weights: _Weights, tokens: int) -> None:
-        self._weights, self._gemm, self._tokens = weights, weights.gemm, tokens
-        self._real, shape = weights.device != META, weights.gemm.shape
+class _PackedOperands(Operands):
+    def __init__(self, weights: _PackedWeights, tokens: int) -> None:
+        super().__init__(weights, tokens)
+        self._layers, shape = weights.layers, weights.gemm.shape
         place = {"dtype": getattr(torch, self._gemm.dtype), "device": weights.device}
         self._x = Activations(torch.randn(tokens, weights.gemm.layer[0].shape.inputs, **place))
         met = min(1.0, tokens * shape.choices / self._gemm.routed) if shape.experts else 1.0
         self.calls = min(MOST_CALLS, weights.cold_bytes // int(weights.nbytes * met) + 2)
         self._expected: Tensor | None = None
         if shape.experts:
-            self._ids = [self._choose() for _ in range(self.calls)]
+            self._ids = [self._random_routing() for _ in range(self.calls)]
             self._gains = torch.rand(tokens, shape.choices, device=weights.device) + 0.5
         else:
             self._gains = torch.ones(shape.outputs, **place)
@@ -161,7 +154,7 @@ class _Operands(Operands):
 
     def call(self, kernels: ModuleType, call: int = 0) -> Tensor:
         """[tokens, partials, outputs]"""
-        gemm, x, layers = self._gemm, self._x, self._weights.layers
+        gemm, x, layers = self._gemm, self._x, self._layers
         matrices = layers[call % len(layers)]
         out: Tensor
         if gemm.shape.experts:

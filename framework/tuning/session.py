@@ -1,6 +1,7 @@
 """One run of the search, as the user sees it: a progress bar, then the gains."""
 
 import logging
+import math
 import time
 from typing import Any
 
@@ -85,7 +86,8 @@ def tune(
         search.run(deadline, show)
     for cause, count in search.failures.most_common(5):
         logger.warning("Skipped %d candidates: %s", count, cause)
-    if search.failures and not any(min(c.times.values(), default=0) < 1e9 for c in search.cells):
+    all_failed = all(min(cell.times.values(), default=0) == math.inf for cell in search.cells)
+    if search.failures and all_failed:
         raise PartitaError(f"no tile could be timed: {next(iter(search.failures))}")
     return _report(gemms, store)
 

@@ -9,8 +9,7 @@ import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
 from framework.files import triton_folder
-from framework.tuning.gemms import compile_kernels
-from framework.tuning.jobs import Job
+from framework.tuning.jobs import Job, compile_kernels
 from partita_kernels.cache_folder import use_cache_folder
 from partita_kernels.compiling import compile_for
 

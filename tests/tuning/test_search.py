@@ -15,14 +15,15 @@ from framework.config.compose import compose
 from framework.errors import ConfigError, PartitaError
 from framework.planner.planning import check
 from framework.tasks import tune as task
-from framework.tuning import gemms, session
+from framework.tuning import session
 from framework.tuning.bench import Bench, BrokenDevice
 from framework.tuning.compilers import Compilers
-from framework.tuning.gemms import Gemm, Operands, Weights
+from framework.tuning.gemms import Gemm
 from framework.tuning.jobs import Job
 from framework.tuning.search import Search
 from framework.tuning.store import Store
 from framework.tuning.survey import find_gemms
+from partita_kernels.gemm import fused
 from partita_kernels.gemm.shape import GemmShape
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.gemm.tiling import dense_tiles, use_tables
@@ -121,14 +122,14 @@ def test_a_winner_must_not_lose_lower_in_its_range(search):
 
 
 def test_a_wrong_result_does_not_win(search, monkeypatch):
-    gemm = gemms.fused.matmul
+    gemm = fused.matmul
 
     def skips_a_row(x, weight, bias, tiles, activation):
         out = gemm(x, weight, bias, tiles, activation)
         out[-1] *= tiles != DEEPER
         return out
 
-    monkeypatch.setattr(gemms.fused, "matmul", skips_a_row)
+    monkeypatch.setattr(fused, "matmul", skips_a_row)
     second = RULES._replace(tma=True)
     assert search(lambda _, tiles: {DEEPER: 50, second: 70}.get(tiles, 100)) == [second]
     assert "disagrees with the reference" in "".join(search.last.failures)
@@ -190,7 +191,7 @@ def test_the_check_tells_right_from_wrong(
     shape = GemmShape(role, "", 32, 160, 4 * bool(routed), 3 * bool(routed))
     rows = 32 if encoding == "fp8_group" else 1
     gemm = Gemm(shape, encoding, "float16", rows, routed, shared)
-    operands = Operands(Weights(gemm, torch.device("cpu")), tokens)
+    operands = gemm.weights(torch.device("cpu")).operands(tokens)
     tiles, run = gemm.rules(tokens), operands.run
     assert operands.is_right(tiles)
     monkeypatch.setattr(operands, "run", lambda tiles: run(tiles) * 1.05)
@@ -275,7 +276,7 @@ def test_a_worker_compiles_for_hopper_and_outlives_a_failure(tmp_path):
 def test_workers_agree_on_cache_keys_whichever_kernel_they_meet_first():
     def keys(order):
         code = (
-            "from framework.tuning.gemms import _experts as e, fused; d = fused._dense;"
+            "from framework.tuning.operands import _experts as e, fused; d = fused._dense;"
             f"[kernel.cache_key for kernel in ({order})]; print(d.cache_key, e.cache_key)"
         )
         environment = os.environ | {"TRITON_INTERPRET": "0"}
