@@ -1,4 +1,4 @@
-"""Which GEMMs a rank of the composed model runs: a dry step on tensors without memory."""
+"""Which GEMMs a rank of the composed model runs: dry steps on tensors without memory."""
 
 from collections import Counter
 
@@ -12,12 +12,14 @@ from framework.factory.model import build_runner
 from framework.parallel.group import Group
 from framework.planner.plan import Plan
 from framework.planner.planning import check
+from framework.runner.graphs import Buckets
 from framework.tuning.gemms import Gemm
 from framework.tuning.packed import PackedGemm
-from partita_kernels.attention import interface
+from partita_kernels.attention.interface import StepShape
+from partita_kernels.gemm.choice import MOST_STREAMED_TOKENS
 from partita_kernels.gemm.shape import GemmShape
 from partita_kernels.gemm.tile import Tiles
-from partita_kernels.gemm.tiling import use_tables
+from partita_kernels.gemm.tiling import UNGROUPED_TOKENS, use_tables
 from partita_kernels.gemm.tuned import Tables
 from partita_kernels.launch import survey
 from partita_kernels.operands import Matrix
@@ -60,19 +62,35 @@ def _dry_plan(config: Config, plan: Plan) -> Plan:
     return structs.replace(plan, parallel=parallel, cache=cache, speculation=None, lora=None)
 
 
+def _steps_on_tiles(buckets: Buckets) -> list[StepShape]:
+    """Only tiles ask the tables, and on Hopper other kernels take a GEMM at many sizes.
+
+    Tiles are likeliest to get experts with the fewest grouped tokens, a weight-only matrix in the
+    smallest mixed step, and an 8-bit one with too many tokens to stream.
+    """
+    steps = (
+        StepShape(min(UNGROUPED_TOKENS + 1, buckets.decodes[-1]), mixed=False),
+        StepShape(1, mixed=True),
+        StepShape(min(MOST_STREAMED_TOKENS + 1, buckets.mixed[-1]), mixed=True),
+    )
+    return [buckets.pad(step) for step in steps]
+
+
 def find_gemms(config: Config, plan: Plan) -> list[Gemm]:
     """Experts first. Nothing is compiled or launched."""
-    dry, tables = _dry_plan(config, plan), _Census()
+    dry, tables, uses = _dry_plan(config, plan), _Census(), Counter[GemmShape]()
     earlier = use_tables(tables)
     try:
         with survey():
             runner = build_runner(dry, torch.device("meta"), _FirstRank(plan.tp), padded=True)
-            runner.run_model(runner.buffers.buckets.pad(interface.StepShape(1, mixed=True)))
+            for step in _steps_on_tiles(runner.buffers.buckets):
+                runner.run_model(step)
+                uses, tables.uses = uses | tables.uses, Counter()
     finally:
         use_tables(earlier)
     gemms = []
     for shape, weight in tables.weights.items():
-        gemm = Gemm(shape, weight.encoding, plan.dtype, weight.scale_rows, uses=tables.uses[shape])
+        gemm = Gemm(shape, weight.encoding, plan.dtype, weight.scale_rows, uses=uses[shape])
         if weight.packing:
             gemm = PackedGemm(**structs.asdict(gemm), packing=weight.packing)
         if shape.experts:

@@ -215,6 +215,22 @@ def test_the_shapes_of_a_rank(overrides, experts, routed, shared, output):
     assert found[f"terms,N=7168,{output},w8a8_int8"].uses == 5
 
 
+FIND_GEMMS = """
+from framework.config.compose import compose
+from framework.planner.planning import check
+from framework.tuning.survey import find_gemms
+model = "model=qwen3_30b_a3b hardware=h100 +model.config_overrides.num_hidden_layers=2"
+config = compose(f"{model} quant=w8a8_int8".split())
+print(*sorted(f"{gemm.shape.role}:{gemm.uses}" for gemm in find_gemms(config, check(config).plan)))
+"""
+
+
+def test_gemms_that_hopper_streams_in_small_steps_are_found_too():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}  # the interpreter streams none
+    found = subprocess.check_output([sys.executable, "-c", FIND_GEMMS], env=environment, text=True)
+    assert found.split() == ["experts_down:2", "experts_up:2", "terms:2", "whole:2"]
+
+
 def run_task(tmp_path, *overrides):
     model = ["model=qwen3_30b_a3b", "hardware=h100", "+model.config_overrides.num_hidden_layers=1"]
     task.run(compose(["task=tune", f"cache_dir={tmp_path}", *model, *overrides]))
