@@ -228,7 +228,8 @@ class Gate:
             count = max(min(max(usual, job.params.min_tokens), room), 1)
         context = f"this model's {CONTEXT_OVERFLOW} is {self._max_len}"
         context += f"; the prompt has {prompt_tokens}"
-        check_range("max_tokens", count, 0, room, context)
+        # Clients shorten their history on those words, which cannot help a negative count.
+        check_range("max_tokens", count, 0, room, context if count >= 0 else "")
         check_range("min_tokens", job.params.min_tokens, 0, count)
         return count
 

@@ -192,5 +192,12 @@ def test_errors_reach_the_client_as_its_own_types(tiny, guarded):
         guarded.client.with_options(api_key="wrong").models.list()
 
 
+@pytest.mark.parametrize(("count", "code"), [(-1, None), (10**6, "context_length_exceeded")])
+def test_only_too_many_max_tokens_overflow_the_context(tiny, count, code):
+    with pytest.raises(openai.BadRequestError) as caught:
+        tiny.client.completions.create(model=tiny.model, prompt="Hi", max_tokens=count)
+    assert (caught.value.code, caught.value.param) == (code, "max_tokens")
+
+
 def test_harmless_fields_are_accepted(tiny):
     assert chat(tiny, max_tokens=1, user="me", metadata={"a": "b"}, store=False).choices

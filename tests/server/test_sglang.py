@@ -99,6 +99,15 @@ def test_encode_agrees_with_embeddings(tiny):
     assert len(tiny.ok("/encode", {"input_ids": [[5], [6, 7]]})) == 2
 
 
+@pytest.mark.parametrize(
+    ("path", "advice"), [("/generate", "belongs in sampling_params"), ("/encode", "not supported")]
+)
+def test_only_a_route_that_reads_sampling_params_points_to_them(tiny, path, advice):
+    reply = tiny.post(path, {"text": "Hi", "truncate_prompt_tokens": 1})
+    assert_refused(reply, "truncate_prompt_tokens")
+    assert advice in reply.json["error"]["message"]
+
+
 def test_f18_abort_by_rid(tiny):
     endless = GREEDY | {"max_new_tokens": 8000}
     body = {"text": ["a", "b"], "rid": ["first", "second"], "sampling_params": endless}

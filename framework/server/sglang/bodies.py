@@ -51,12 +51,16 @@ class Inputs(Struct, kw_only=True):
 
 
 class RequestBatch:
-    def __init__(self, body: Any, inputs: Inputs, frontend: Frontend, request_id: str) -> None:
+    def __init__(
+        self, body: Any, inputs: Inputs, frontend: Frontend, request_id: str, *, samples: bool
+    ) -> None:
+        """`samples` says whether the route reads `sampling_params`."""
         for field, value in body.items():
             if field in _UNSUPPORTED and (any(value) if isinstance(value, list) else value):
                 raise RequestError(field, "is not supported")
             if field in _MISPLACED and value is not None:
-                raise RequestError(field, "belongs in sampling_params")
+                problem = "belongs in sampling_params" if samples else "is not supported by /encode"
+                raise RequestError(field, problem)
         for name in as_list(inputs.rid or []):
             check_name("rid", name)
         check_length("cache_salt", inputs.salt, LONGEST_SALT)  # before each prompt gets a copy

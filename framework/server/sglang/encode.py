@@ -23,7 +23,7 @@ class EncodeBody(Inputs, kw_only=True):
 class Encode(Exchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         asked = convert(body, EncodeBody)
-        batch = self._batch = RequestBatch(body, asked, frontend, request_id)
+        batch = self._batch = RequestBatch(body, asked, frontend, request_id, samples=False)
         super().__init__(frontend, body, batch.name)
         self.field_names = {"prompt": batch.field}
         if any(batch.images):

@@ -35,7 +35,7 @@ class GenerateBody(Inputs, kw_only=True):
 class Generate(Exchange):
     def __init__(self, frontend: Frontend, body: Any, request_id: str) -> None:
         asked = self._asked = convert(body, GenerateBody)
-        batch = self._batch = RequestBatch(body, asked, frontend, request_id)
+        batch = self._batch = RequestBatch(body, asked, frontend, request_id, samples=True)
         super().__init__(frontend, body, batch.name)
         self.stream = asked.stream
         self.field_names = SAMPLING_NAMES | {"prompt": batch.field, "logprobs": "top_logprobs_num"}
