@@ -69,7 +69,7 @@ class Linear:
     def gated(
         self, x: Activations, activation: str, reader: "Linear", segments: Segments | None = None
     ) -> Activations:
-        """In a form that `reader` takes."""
+        """The gated activation of this projection, in a form that `reader` takes."""
         if segments and self._factors:
             return Activations(self._adapted(self(x), x, segments, activation))
         blocked = self.encoding == reader.encoding == "fp8_group"

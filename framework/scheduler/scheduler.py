@@ -25,7 +25,7 @@ class ScheduledBatch:
 
     step: Step = field(default_factory=Step)
     sequences: list[Sequence] = field(default_factory=list)
-    # By index in the step, for the sequences that draw a token under a grammar.
+    # By index in the step, for the sequences that sample a token under a grammar.
     constraints: dict[int, Constraint] = field(default_factory=dict)
 
 
@@ -53,7 +53,7 @@ class Scheduler:
         self._tiered = self.pool if isinstance(self.pool, TieredPool) else None
         self._adapters = AdapterSlots(adapter_slots)
         self._tower = TowerBudget(plan.max_image_tokens, plan.whole_images)
-        self._weights = 0  # how often they have changed
+        self._weights_version = 0
         self._free_rows = list(reversed(range(plan.max_running)))
         self._arrivals = counter()
         self._unfinished: dict[int, Sequence] = {}  # by request id
@@ -113,7 +113,7 @@ class Scheduler:
 
     def invalidate(self) -> None:
         """No KV so far may be reused, on either tier. Running sequences go on with their own."""
-        self._weights += 1
+        self._weights_version += 1
         self.pool.flush()
 
     def schedule(self) -> ScheduledBatch | None:
@@ -186,6 +186,7 @@ class Scheduler:
         return [*self._decoding.values(), *self._prefilling.values()]
 
     def _look_ahead(self, batch: ScheduledBatch, at_boundary: list[Sequence]) -> None:
+        """A sequence at its boundary leaves, or waits for a page. Speculation overrides this."""
         for sequence in at_boundary:
             if sequence.scheduled == sequence.max_positions:
                 self._leave(sequence)
@@ -293,8 +294,8 @@ class Scheduler:
     def _update_keys(self, waiting: Sequence) -> None:
         if self.cache.plan.reuse_prefixes:
             table = waiting.table
-            if table.namespace.weights != self._weights:
-                table.namespace = table.namespace._replace(weights=self._weights)
+            if table.namespace.weights != self._weights_version:
+                table.namespace = table.namespace._replace(weights=self._weights_version)
             waiting.update_keys()
 
     def _cached_tokens(self, waiting: Sequence) -> int:

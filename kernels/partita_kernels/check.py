@@ -235,8 +235,8 @@ class KernelChecker(ExitStack):
 
         def draws(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, float]:
             found = kernel(*args, **named)
-            warm = args[1].settings[:, 0] > 0  # the others are padding
-            same = (found == sampling_reference.draw(*args))[warm]
+            sampled = args[1].settings[:, 0] > 0  # the others are padding
+            same = (found == sampling_reference.draw(*args))[sampled]
             return found, float(same.float().mean() < AGREEMENT)
 
         if not isinstance(backend, sampling_reference.Backend):
@@ -251,15 +251,15 @@ class KernelChecker(ExitStack):
         plan, bind = backend.plan, backend.bind
         name = "attend_latent" if attention_shape.latent else "attend"
 
-        def plan_both(shape: StepShape, sequences: Sequences, words: Any) -> None:
-            plan(shape, sequences, words)
-            reference.plan(shape, sequences, words)
+        def plan_both(shape: StepShape, sequences: Sequences, buffer: Any) -> None:
+            plan(shape, sequences, buffer)
+            reference.plan(shape, sequences, buffer)
 
         def bind_both(*args: Any) -> Any:
-            work = bind(*args)
+            metadata = bind(*args)
             if self.live:
-                self._watch(work, name, self._by_rows(getattr(reference.bind(*args), name)))
-            return work
+                self._watch(metadata, name, self._by_rows(getattr(reference.bind(*args), name)))
+            return metadata
 
         self.enter_context(_replaced(backend, "plan", plan_both))
         self.enter_context(_replaced(backend, "bind", bind_both))

@@ -44,8 +44,11 @@ if sys.version_info < (3, 11, 8):
 def await_inputs(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
     """Wait for the kernel before this one, then let the next one start its own prologue.
 
-    Every program calls this before it reads anything but weights, writes, or returns. With EARLY,
-    the next one starts first. That pays only where it spends the time on fetching weights.
+    Every program calls this before it writes, returns, or reads what a recent kernel wrote.
+
+    With EARLY, the next kernel starts before the wait, which pays only if it fetches weights
+    meanwhile. Several kernels may then be running at once. So what is read before the wait must
+    have been written before the last kernel that waited without EARLY.
     """
     if OVERLAP and EARLY:
         gdc_launch_dependents()
@@ -62,7 +65,7 @@ def clock() -> tl.tensor:
 
 @triton.jit
 def await_cycles(start: tl.tensor, cycles: tl.tensor) -> None:
-    """Wait until so many have passed since the `clock` showed `start`."""
+    """Wait until `cycles` have passed since `clock` returned `start`."""
     tl.inline_asm_elementwise(
         "{ .reg .pred waits; AGAIN: mov.u32 $0, %clock; sub.u32 $0, $0, $1;"
         "setp.lt.u32 waits, $0, $2; @waits nanosleep.u32 20; @waits bra AGAIN; }",
@@ -133,12 +136,12 @@ def invariant() -> bool:
 
 
 def starts_next_early(tokens: int) -> bool:
-    """A small kernel's EARLY: the GEMMs of so few tokens wait for weights, which they may fetch."""
+    """A small kernel's EARLY. With few tokens, the next GEMM gains by fetching weights sooner."""
     return tokens <= 64
 
 
 def few_rows(tokens: int) -> bool:
-    """So few cannot fill the GPU, and each may get more threads to cut its latency."""
+    """Whether the rows are too few to fill the GPU, so that each may get more threads."""
     return tokens <= 256 and not invariant()
 
 

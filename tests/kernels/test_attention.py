@@ -195,7 +195,7 @@ def test_the_tiles_of_other_gpus(device, dtype, monkeypatch, sm):
 
 @pytest.mark.parametrize("module", [paged, reference])
 @pytest.mark.parametrize("spans", [DECODES, MIXED], ids=["decodes", "mixed"])
-def test_heads_become_the_next_products_codes(device, dtype, module, spans):
+def test_heads_become_the_next_gemms_codes(device, dtype, module, spans):
     scene = Scene(spans, geometry_of(dtype, 8, 2, 128, 64), 128)
     check_grouped(scene, module, SoftmaxParams(0.2), "fp8_group")
 

@@ -16,6 +16,10 @@ import torch
 
 from partita_kernels.gpu import STAND_INS
 
+without_a_gpu = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the GPU suite runs the real thing"
+)
+
 
 def in_compiling_process(program, *arguments, **variables):
     """Triton decides between its interpreter and its compiler as kernels are defined."""
@@ -108,7 +112,7 @@ def wide(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize(
     ("sm", "model", "overrides"),
     [
@@ -158,7 +162,7 @@ def test_f33_every_kernel_of_a_start_fits_its_gpu(sm, model, overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 def test_the_kernels_of_a_tower_compile():
     tower = "vision_config:{depth:1,hidden_size:1152},image_token_id:5"
     model = f"model.config_overrides={{num_hidden_layers:1,full_attention_interval:1,{tower}}}"
@@ -168,7 +172,7 @@ def test_the_kernels_of_a_tower_compile():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize(
     ("sm", "overrides"),
     [*((sm, "") for sm in GPUS), (89, "quant=none dtype=float32"), (90, "quant=fp8")],
@@ -183,7 +187,7 @@ def test_deepseek_v4_fits_its_gpu(sm, overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize(
     ("sm", "overrides"), [*((sm, "") for sm in GPUS), (90, "dtype=float32 speculative=ngram")]
 )
@@ -196,7 +200,7 @@ def test_glm5_next_fits_its_gpu(sm, overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize(
     ("sm", "overrides"), [*((sm, "quant=w8a8_int8") for sm in GPUS), (90, "dtype=float32")]
 )
@@ -230,7 +234,7 @@ def checked_kernels(*overrides):
     return sorted({family[0] for family in checked}), len(served - checked)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 def test_the_start_up_check_reaches_every_family_of_kernels():
     model = "model=qwen3_30b_a3b quant=fp8_block model.config_overrides.num_hidden_layers=2"
     names, missed = in_compiling_process(checked_kernels, *model.split())
@@ -268,7 +272,7 @@ def compile_gluon_gemms():
     return shared, exposed_barriers(kernels)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 def test_the_gluon_gemms_fit_at_their_largest_and_keep_their_barriers_apart():
     shared, exposed = in_compiling_process(compile_gluon_gemms)
     assert len(shared) == 6 and max(shared) <= 227 * 1024
@@ -295,7 +299,7 @@ def compile_pipelines_of_other_formats():
     return [kernel.name for kernel in kernels], why_too_large(kernels), exposed_barriers(kernels)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 def test_the_pipelines_by_channel_and_for_four_bits_fit_and_keep_their_barriers_apart():
     names, refusal, exposed = in_compiling_process(compile_pipelines_of_other_formats)
     assert names == ["_blocks"] * 2 + ["_packed_pipeline"] * 3
@@ -334,7 +338,7 @@ def compile_pipelined_attention():
     return shared, exposed_barriers(kernels)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 def test_pipelined_attention_takes_windows_sinks_and_an_fp8_cache():
     shared, exposed = in_compiling_process(compile_pipelined_attention)
     assert len(shared) == 3 and max(shared) <= 227 * 1024
@@ -377,7 +381,7 @@ def compile_sparse_attention(sm, *variants):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize("sm", GPUS)
 def test_sparse_attention_fits_its_gpu(sm):
     variants = ["bfloat16,bfloat16,16", "bfloat16,float8_e4m3fn,128"][: 1 + (sm >= 89)]
@@ -415,7 +419,7 @@ def compile_block_sparse(sm, *variants):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize("sm", GPUS)
 def test_block_sparse_attention_fits_its_gpu(sm):
     variants = ["bfloat16,bfloat16,8,1", "bfloat16,bfloat16,64,4"]
@@ -441,7 +445,7 @@ def compile_all_reduce(sm):
     return loads, why_too_large(kernels)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU suite runs the real thing")
+@without_a_gpu
 @pytest.mark.parametrize("sm", [90, *(wide(sm) for sm in GPUS if sm != 90)])
 def test_the_all_reduce_polls_each_rank_once_in_wide_loads(sm):
     """Were a load repeated, one copy could miss a row that the other had seen arrive."""

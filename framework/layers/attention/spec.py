@@ -94,11 +94,9 @@ class Attention(LayerSpec):
     def cost(self, shard: Shard, context: int) -> Cost:
         seen = min(context, self.window or context)
         widths = self.head_dim + (self.value_dim or self.head_dim)
+        projected_heads = self.heads * (1 + self.gated) + self.kv_heads
         return Cost(
-            workspace=2
-            * (self.heads * (1 + self.gated) + self.kv_heads)
-            * self.head_dim
-            // shard.size,
+            workspace=2 * projected_heads * self.head_dim // shard.size,
             flops=2 * self.heads * widths * seen // shard.size,
         )
 

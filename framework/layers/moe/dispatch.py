@@ -46,17 +46,18 @@ class DispatchBuffer:
 
 
 class ParallelExperts:
-    def __init__(self, spec: Moe, context: Context, whole: ExpertParallelism) -> None:
-        self._spec, self._context, self._group = spec, context, whole.group
-        self._rank, self._ranks = whole.group.shard.rank, whole.group.shard.size
-        self._slots, self._rows_at_once = whole.plan.expert_slots(spec.experts), whole.rows_at_once
-        self._same_tokens = whole.plan.mode == "expert"  # on every rank
+    def __init__(self, spec: Moe, context: Context, parallelism: ExpertParallelism) -> None:
+        group, plan = parallelism.group, parallelism.plan
+        self._spec, self._context, self._group = spec, context, group
+        self._rank, self._ranks = group.shard.rank, group.shard.size
+        self._slots, self._rows_at_once = plan.expert_slots(spec.experts), parallelism.rows_at_once
+        self._same_tokens = plan.mode == "expert"  # on every rank
         self._firsts = torch.arange(self._ranks, dtype=torch.int32, device=context.device)
         self._firsts = self._firsts[:, None, None] * self._slots
-        self.layer = whole.layers[spec.name]
-        known = whole.plan.expert_counts
+        self.layer = parallelism.layers[spec.name]
+        known = plan.expert_counts
         counts = known[self.layer] if known else [0] * spec.experts
-        self.map = ExpertMap(spec.experts, whole.group.shard, whole.rows_at_once, context.device)
+        self.map = ExpertMap(spec.experts, group.shard, self._rows_at_once, context.device)
         self.map.update(balanced(counts, self._ranks, self._slots))
         held = [(spec.expert(index), 0) for index in self.map.placement[self._rank]]
         self.own = Experts(spec, context, held, range(spec.width))
@@ -80,7 +81,7 @@ class ParallelExperts:
     def __call__(
         self, x: Activations, ids: Tensor, weights: Tensor, dispatcher: Dispatcher
     ) -> Tensor:
-        """A branch's partials: where ranks have the same tokens, their sum is due."""
+        """A branch's partials. Where all ranks have the same tokens, an all-reduce must follow."""
         if self._same_tokens and dispatcher == "standard":
             return self.own(x, self.map.here(ids), weights, has_gaps=True)
         exchange = {

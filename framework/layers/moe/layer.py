@@ -79,10 +79,10 @@ class MoeLayer(Layer):
     def __init__(self, spec: Moe, context: Context) -> None:
         self._spec, self._ops, self._dtype, self.moe = spec, context.ops, context.dtype, self
         self.index = 0  # among the stage's MoE layers
-        whole = context.expert_parallel
-        shared = 0 if whole else _shared_slots(spec, context)
+        parallelism = context.expert_parallel
+        shared = 0 if parallelism else _shared_slots(spec, context)
         self.router = self.router_class(spec, context, shared)
-        self.parallel = ParallelExperts(spec, context, whole) if whole else None
+        self.parallel = ParallelExperts(spec, context, parallelism) if parallelism else None
         self._experts = (
             self.parallel.own if self.parallel else _split_experts(spec, context, shared)
         )
@@ -98,7 +98,7 @@ class MoeLayer(Layer):
         return expert_ids[self.index, : tokens * self.router.choices].view(tokens, -1)
 
     def prefetch(self, tokens: int) -> None:
-        """Start on the first experts before the router has spoken, if it will likely want them."""
+        """Fetch the first experts while the router runs, if it is likely to choose them."""
         if self._spec.experts <= tokens * self._spec.routing.top_k and tokens <= PREFETCH_TOKENS:
             self._ops.prefetch.begin(self._experts.gate_up.values)
 

@@ -26,7 +26,7 @@ from partita_kernels.launch import await_inputs
 INF = gl.constexpr(float("inf"))
 LOG2_E = gl.constexpr(math.log2(math.e))
 GROUP_ROWS, STAGES, FP8_STAGES = gl.constexpr(64), gl.constexpr(4), gl.constexpr(3)
-# A row keeps its peak until a score passes it by this much, so the sums seldom need scaling.
+# A row keeps its maximum until a score passes it by this much, so the sums seldom need scaling.
 # Weights then reach 2^8, which float16 holds.
 HEADROOM = gl.constexpr(8.0)
 _RESUME = gl.constexpr(RESUME)
@@ -64,7 +64,7 @@ def _turns(programs: gl.tensor) -> gl.tensor:
 def _copy_keys(
     work: gl.tuple, sources: gl.tuple, arrivals: gl.tuple, rings: gl.tuple, V: gl.constexpr
 ) -> None:
-    """Into `arrivals`, which are the `rings` unless the cache is in FP8."""
+    """Copy keys and values into `arrivals`, which are the `rings` unless the cache is in FP8."""
     items, programs = work
     keys, rope_keys, values, page_table, row_pages = sources
     copied = 0
@@ -140,7 +140,7 @@ def _await_tile(ring: gl.tuple, taken: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _free_tile(ring: gl.tuple, taken: gl.tensor) -> None:
-    """Once for the group, after its own barrier."""
+    """One thread arrives for the group, once all of its warps have come this far."""
     mbarrier.arrive(ring[2].index(taken % ring[0].shape[0]))
 
 
@@ -409,7 +409,7 @@ def _clear_unwritten(tile: gl.tensor, written: gl.tensor, V: gl.constexpr) -> No
 def _buffers(
     KIND: gl.constexpr, SIZE: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
-    """With barriers that say when each is full."""
+    """SIZE buffers, and the barriers that say when each is full."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, DIM], KIND)
     return gl.allocate_shared_memory(KIND, [SIZE, V.keys, DIM], LAYOUT), barriers(SIZE, 1)
 

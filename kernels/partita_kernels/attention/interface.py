@@ -23,7 +23,7 @@ class AttentionShape:
     page_size: int
     max_sequences: int
     dtype: torch.dtype
-    fp8: bool = False  # whether the cache is
+    fp8: bool = False  # whether the cache is in FP8
     loose: bool = False  # whether the host knows only upper bounds of the decodes' positions
     window: int | None = None  # of the layers that use it: older keys need no work
     max_len: int = 0

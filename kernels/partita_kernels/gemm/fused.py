@@ -147,7 +147,7 @@ def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, activation
 
 
 def gated_codes(x: Activations, weight: Matrix, activation: str) -> Activations:
-    """Left unquantised unless the GEMM can do that as it stores."""
+    """The result is quantised only if the GEMM can do that as it stores."""
     if halves(activation) == 2 and dense_kernel(x.tokens, weight, "gated") == "pipeline":
         from partita_kernels.gemm.hopper.pipeline import dense_codes
 

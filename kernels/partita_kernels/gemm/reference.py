@@ -16,8 +16,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not plain or not 0 < rows <= FEW_ROWS or outputs % PIECES or not outputs:
         return F.linear(x, weight, bias)
     pieces = torch.bmm(weight.reshape(PIECES, -1, inputs), x.T.expand(PIECES, -1, -1))
-    matmul = pieces.view(outputs, rows).T.contiguous()
-    return matmul if bias is None else matmul.add_(bias)
+    out = pieces.view(outputs, rows).T.contiguous()
+    return out if bias is None else out.add_(bias)
 
 
 def _matmul(x: Activations, weight: Matrix, bias: Tensor | None, precise: bool) -> Tensor:

@@ -15,7 +15,7 @@ _FORMATS = {"int8": "w8a8_int8", "fp8": "fp8", "fp8_group": "fp8_block"}
 class GemmShape(Struct, frozen=True, forbid_unknown_fields=True):
     role: Role
     format: str
-    outputs: Size  # of a gated product: half of the weight's rows
+    outputs: Size  # of a gated GEMM: half of the weight's rows
     inputs: Size
     experts: int = 0
     choices: int = 0

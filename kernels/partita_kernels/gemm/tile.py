@@ -18,7 +18,7 @@ GROUP = tl.constexpr(operands.GROUP)
 
 
 class Tiles(NamedTuple):
-    """How a GEMM is cut up. A gated product holds `n` columns of the gate and `n` of up."""
+    """How a GEMM is cut up. A gated GEMM holds `n` columns of the gate and `n` of up."""
 
     m: int
     n: int

@@ -144,7 +144,7 @@ def dense_rules(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
     tiles = fitted(_dense_shape(tokens, outputs, weight, kind), weight, gated)
     programs, sms, splits = _programs(tiles, tokens, outputs), current_gpu().sms, 1
     if kind in ("terms", "precise"):
-        # The consumer reads every term, so splitting pays less as tokens grow.
+        # The consumer reads every partial, so splitting pays less as tokens grow.
         most = 8 if tokens <= 16 or kind == "precise" else 4 if tokens <= 64 else 2
         splits = max(1, min(most, 2 * sms // programs, inputs * weight.values.itemsize // 512))
     if weight.encoding != "fp8_group" or tokens > 64:

@@ -23,9 +23,8 @@ from partita_kernels.launch import await_cycles, await_inputs, clock, launch
 from partita_kernels.operands import Activations, Encoding, Matrix
 
 GROUP = tl.constexpr(operands.GROUP)
-# Most programs of a matrix up to this size start at once. If they also asked at once, the few
-# loads of the kernel before would wait behind theirs, so those of the first wave ask at the pace of
-# the memory.
+# For a matrix up to this size, most programs start at once. Their loads would hold up the few of
+# the kernel before, so the first wave spaces them out at the pace of the memory.
 STAGGERED_BYTES = 16 << 20
 REGISTERS = 65536  # of an SM
 
@@ -272,6 +271,5 @@ def expert_matmuls(
     _, hidden, width = down.values.shape
     out = (ids.new_zeros if has_gaps else ids.new_empty)((ids.numel(), hidden), dtype=down.dtype)
     inner = _launch(x, gate_up, gate_up.bias, activation, out.new_empty(len(out), 1, width), ids)
-    return _launch(Activations(inner[:, 0]), down, down.bias, None, out[:, None], ids, weights)[
-        :, 0
-    ]
+    _launch(Activations(inner[:, 0]), down, down.bias, None, out[:, None], ids, weights)
+    return out

@@ -27,8 +27,8 @@ def _source(
     row = raw + index * vocabulary
     if processed:
         row = adjusted + index * vocabulary
-    sharpness = 1.0 / tl.load(record + 3).to(tl.float32, bitcast=True)
-    return row, tl.load(cutoffs + index, processed, -INF), sharpness
+    inv_temperature = 1.0 / tl.load(record + 3).to(tl.float32, bitcast=True)
+    return row, tl.load(cutoffs + index, processed, -INF), inv_temperature
 
 
 # Grid: (rows, cdiv(blocks, SPAN)). `maxima` and `sums` are [rows, blocks].
@@ -47,8 +47,8 @@ def _summarize_scored(
     await_inputs(OVERLAP)
     start = tl.load(starts + tl.program_id(0))
     if start > 0:
-        row, cutoff, sharpness = _source(raw, adjusted, cutoffs, records + start, vocabulary)
-        summarize_blocks(row, vocabulary, cutoff, sharpness, None, maxima, sums)
+        row, cutoff, inv_temperature = _source(raw, adjusted, cutoffs, records + start, vocabulary)
+        summarize_blocks(row, vocabulary, cutoff, inv_temperature, None, maxima, sums)
 
 
 # As `reference.score`, from those summaries. Of equal logits, the lower id comes first.
@@ -74,20 +74,20 @@ def _score(
     start = tl.load(starts + index)
     if start > 0:
         record, results = records + start, out + tl.load(places + index)
-        row, cutoff, sharpness = _source(raw, adjusted, cutoffs, record, vocabulary)
+        row, cutoff, inv_temperature = _source(raw, adjusted, cutoffs, record, vocabulary)
         count, blocks = tl.cdiv(vocabulary, BLOCK), tl.arange(0, BLOCKS)
         block_maxima = tl.load(maxima + index * count + blocks, blocks < count, -INF)
         block_sums = tl.load(sums + index * count + blocks, blocks < count, 0.0)
         row_max = tl.max(block_maxima)
-        log_sum = tl.log(tl.sum(block_sums * tl.exp((block_maxima - row_max) * sharpness)))
+        log_sum = tl.log(tl.sum(block_sums * tl.exp((block_maxima - row_max) * inv_temperature)))
 
         own = load_kept(row, tl.maximum(tl.load(sampled + index), 0), vocabulary, cutoff)
-        tl.store(results, tl.fma(own - row_max, sharpness, -log_sum))
+        tl.store(results, tl.fma(own - row_max, inv_temperature, -log_sum))
         top, named = tl.load(record), tl.load(record + 1)
         for first in range(0, named, BLOCK):
             at = first + tl.arange(0, BLOCK)
             asked = load_kept(row, tl.load(record + HEADER + at, at < named, 0), vocabulary, cutoff)
-            logprobs = tl.fma(asked - row_max, sharpness, -log_sum)
+            logprobs = tl.fma(asked - row_max, inv_temperature, -log_sum)
             tl.store(results + 1 + 2 * top + at, logprobs, at < named)
 
         # Each block's best among the tokens that come after the last one taken.
@@ -105,7 +105,7 @@ def _score(
             heads = tl.where(blocks == block, tl.max(tl.where(later, ranks, -INF)), heads)
             value = tl.where(rank > LOWEST, rank, -INF)
             tl.store(results + 1 + place, last.to(tl.float32))
-            tl.store(results + 1 + top + place, tl.fma(value - row_max, sharpness, -log_sum))
+            tl.store(results + 1 + top + place, tl.fma(value - row_max, inv_temperature, -log_sum))
 
 
 def score(sampled: Sampled, records: Tensor, starts: Tensor, places: Tensor, out: Tensor) -> None:

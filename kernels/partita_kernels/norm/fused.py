@@ -45,10 +45,10 @@ def rms_norm(
 
 # residual += gain * sum(partials); then the residual's RMS norm, plain, quantised or both.
 #
-#   partials     [T, PARTIALS, WIDTH]  tokens lie STRIDE apart; summed in order, in float32
-#   residual  [T, WIDTH]         or None, to norm the sum alone
-#   scalar    [1]                multiplies the new residual; or None
-#   plain, codes, scales         outputs; None where not wanted
+#   partials  [T, PARTIALS, WIDTH]  tokens lie STRIDE apart; summed in order, in float32
+#   residual  [T, WIDTH]            or None, to norm the sum alone
+#   scalar    [1]                   multiplies the new residual; or None
+#   plain, codes, scales            outputs; None where not wanted
 #
 # Grid: (T,). One program holds a whole row.
 @triton.jit

@@ -15,9 +15,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 
 def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
     """[tokens, partials, width] to [tokens, width]."""
-    return (partials[:, 0] if partials.shape[1] == 1 else partials.sum(1, dtype=torch.float32)).to(
-        dtype
-    )
+    total = partials[:, 0] if partials.shape[1] == 1 else partials.sum(1, dtype=torch.float32)
+    return total.to(dtype)
 
 
 def add_norm(

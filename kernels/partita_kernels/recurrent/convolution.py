@@ -91,7 +91,7 @@ def _convolve_entry(
 # As `reference.convolve`, for a list of decodes or of chunks.
 #
 # Grid: (any, cdiv(channels, block)). Only a sequence's first entry reads its history, and
-# that one also writes it, so programs never race. It is read while the kernel before still runs.
+# that one also writes it, so programs never race. The history is read before `await_inputs`.
 # Every token adds its taps in one order.
 @triton.jit(do_not_specialize=["length", *PLACE])
 def _convolve(

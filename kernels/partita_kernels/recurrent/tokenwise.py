@@ -111,8 +111,8 @@ def _scan_entry(
 
 # As `reference.scan`, for one list of `Work`.
 #
-# Grid: (heads * value_blocks, any). The state is read while the kernel before still runs, so that
-# one must not write it. A token's result does not depend on where its step began.
+# Grid: (heads * value_blocks, any). The state is read before `await_inputs`, so no recent kernel
+# may write it. A token's result does not depend on where its step began.
 @triton.jit(do_not_specialize=["length", *PLACE])
 def _scan_tokens(
     queries: tl.tensor,

@@ -34,8 +34,8 @@ def _keep_best_groups(merits: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 # Choose each token's experts, as `reference.route` does. Even NaN logits give valid, distinct ids.
 #
-#   partials         [T, PARTIALS, experts + shared_gate]  float32, contiguous
-#   ids, weights  [T, top_k + shared]                contiguous
+#   partials      [T, PARTIALS, experts + shared_gate]  float32, contiguous
+#   ids, weights  [T, top_k + shared]                   contiguous
 #
 # Grid: (T,), one warp each. Experts are held as [GROUPS, MEMBERS], both padded to powers of two.
 @triton.jit

@@ -50,12 +50,12 @@ def summarize_blocks(
     row: tl.tensor,
     vocabulary: tl.tensor,
     cutoff: tl.tensor,
-    sharpness: tl.tensor,
+    inv_temperature: tl.tensor,
     bounds: tl.tensor,
     maxima: tl.tensor,
     sums: tl.tensor,
 ) -> None:
-    """Each block's largest kept logit, and its sum of exp((logit - largest) * sharpness).
+    """Each block's largest kept logit, and its sum of exp((logit - largest) / temperature).
 
     Grid: (rows, cdiv(blocks, SPAN)). The last three are [rows, blocks]. A block is not read if
     `bounds` is given, and shows that all of it is below the cutoff.
@@ -69,7 +69,7 @@ def summarize_blocks(
         skipped = tl.load(bounds + places, blocks < count, -INF) < cutoff
         values = load_kept(row, tokens, tl.where(skipped, 0, vocabulary)[:, None], cutoff)
     row_max = tl.max(values, axis=1)
-    row_sum = tl.sum(tl.exp((values - row_max[:, None]) * sharpness), axis=1)
+    row_sum = tl.sum(tl.exp((values - row_max[:, None]) * inv_temperature), axis=1)
     tl.store(maxima + places, row_max, blocks < count)
     tl.store(sums + places, tl.where(row_max > -INF, row_sum, 0.0), blocks < count)
 
@@ -89,8 +89,10 @@ def _summarize(
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     cutoff = -INF if cutoffs is None else tl.load(cutoffs + row)
-    sharpness = 1.0 / tl.load(settings + row * 4)
-    summarize_blocks(logits + row * stride, vocabulary, cutoff, sharpness, bounds, maxima, sums)
+    inv_temperature = 1.0 / tl.load(settings + row * 4)
+    summarize_blocks(
+        logits + row * stride, vocabulary, cutoff, inv_temperature, bounds, maxima, sums
+    )
 
 
 # Draw a block from the summaries, then a token from that block. Grid: (rows,).
@@ -128,9 +130,9 @@ def _draw(
 
 
 @triton.jit
-def _weights(values: tl.tensor, row_max: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    """A token's odds; or 1 for each when the sharpness is 0, which makes a sum a count."""
-    return tl.where(values > -INF, tl.exp((values - row_max) * sharpness), 0.0)
+def _weights(values: tl.tensor, row_max: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
+    """Each token's odds. An inverse temperature of 0 gives 1 for each, so their sum is a count."""
+    return tl.where(values > -INF, tl.exp((values - row_max) * inv_temperature), 0.0)
 
 
 @triton.jit
@@ -139,7 +141,7 @@ def _weigh(
     vocabulary: tl.tensor,
     pivot: tl.tensor,
     row_max: tl.tensor,
-    sharpness: tl.tensor,
+    inv_temperature: tl.tensor,
 ) -> tl.tuple:
     """The count and the weight of the logits at or above `pivot`, and the least of them."""
     counts, weights = tl.zeros((CHUNK,), tl.int32), tl.zeros((CHUNK,), tl.float32)
@@ -147,7 +149,7 @@ def _weigh(
     for first in tl.range(0, vocabulary, CHUNK, num_stages=3):
         values = load_kept(row, first + tl.arange(0, CHUNK), vocabulary, pivot)
         counts += (values > -INF).to(tl.int32)
-        weights += _weights(values, row_max, sharpness)
+        weights += _weights(values, row_max, inv_temperature)
         least = tl.minimum(least, tl.where(values > -INF, values, INF))
     return tl.sum(counts), tl.sum(weights), tl.min(least)
 
@@ -160,7 +162,7 @@ def _search(
     low: tl.tensor,
     count: tl.tensor,
     row_max: tl.tensor,
-    sharpness: tl.tensor,
+    inv_temperature: tl.tensor,
     target: tl.tensor,
 ) -> tl.tensor:
     """The largest logit at or above which the weight reaches `target`, or `low` if none does.
@@ -170,7 +172,7 @@ def _search(
     high, count_above, weight_above = INF, 0, 0.0
     pivot = tl.maximum(0.5 * (low + row_max), row_max - 8.0)
     while (count - count_above > CANDIDATES) & (low < pivot) & (pivot < high):
-        found, weight, least = _weigh(row, vocabulary, pivot, row_max, sharpness)
+        found, weight, least = _weigh(row, vocabulary, pivot, row_max, inv_temperature)
         if weight >= target:
             low, count = least, found
         else:
@@ -190,7 +192,7 @@ def _search(
         places = tl.arange(0, CANDIDATES)
         candidates = tl.load(scratch + places, places < taken, -INF)
         tl.debug_barrier()
-        weights = _weights(candidates, row_max, sharpness)
+        weights = _weights(candidates, row_max, inv_temperature)
         top = tl.max(candidates)
         while low < top:  # both ends are candidates, and each round drops at least one
             middle = 0.5 * (low + top)
@@ -244,7 +246,7 @@ def _find_cutoffs(
     cutoff = -INF
     if (temperature > 0) & (tl.abs(row_max) < INF):
         if top_k > 0:
-            # At least k logits reach the k-th best of the blocks' peaks, and seldom many more.
+            # At least k logits reach the k-th best of the blocks' maxima, and seldom many more.
             reached = tl.sum((block_maxima[None, :] >= block_maxima[:, None]).to(tl.int32), axis=1)
             floor = tl.max(tl.where(reached >= top_k, block_maxima, -INF))
             if floor > -INF:
@@ -254,10 +256,12 @@ def _find_cutoffs(
             found, _, least = _weigh(row, vocabulary, floor, row_max, 0.0)
             cutoff = _search(row, vocabulary, scratch, least, found, row_max, 0.0, top_k)
         if top_p < 1:
-            sharpness = 1.0 / temperature
-            found, total, least = _weigh(row, vocabulary, cutoff, row_max, sharpness)
+            inv_temperature = 1.0 / temperature
+            found, total, least = _weigh(row, vocabulary, cutoff, row_max, inv_temperature)
             target = tl.maximum(top_p * total, 1e-30)
-            cutoff = _search(row, vocabulary, scratch, least, found, row_max, sharpness, target)
+            cutoff = _search(
+                row, vocabulary, scratch, least, found, row_max, inv_temperature, target
+            )
         cutoff = tl.maximum(cutoff, row_max + temperature * tl.log(min_p))
     tl.store(cutoffs + index, cutoff)
 

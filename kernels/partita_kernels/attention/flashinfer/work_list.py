@@ -128,11 +128,8 @@ class Planner(ABC):
         return self._write(padding, self.lists(shape, buffer))
 
     def _write(self, sequences: Sequences, lists: Lists) -> Planned:
-        count, decodes, page = (
-            len(sequences.rows),
-            sequences.decodes,
-            self.attention_shape.page_size,
-        )
+        count, decodes = len(sequences.rows), sequences.decodes
+        page = self.attention_shape.page_size
         last = sequences.starts + sequences.counts - 1
         lists.rows[:count], lists.rows[count:] = sequences.rows, 0
         lists.page_offsets[0] = 0

@@ -1,8 +1,8 @@
-"""Sums on their way to the program that completes their unit. `units.py` says which that is.
+"""Passing partial sums to the program that completes their unit. `units.py` says which that is.
 
-Each half of a program has a tile of float32 and a flag. Flags are never cleared beforehand: a
-raised one holds 64 arbitrary bits, and whoever takes the sums lowers it. A program waits only for
-those before it, which never wait before they hand over.
+Each half of a program has a tile of float32 and a flag. The flags start as uninitialised memory:
+a raised one holds RAISED, which no other data is likely to, and whoever takes the sums lowers it.
+A program waits only for those before it, and they hand over before they wait, so none deadlocks.
 """
 
 from triton.experimental import gluon

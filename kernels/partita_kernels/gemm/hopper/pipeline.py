@@ -1,4 +1,4 @@
-"""The kernel. One warp copies weights into a ring of buffers, and two bring the tokens.
+"""The pipelined GEMM. One warp copies weights into a ring of buffers, and two bring the tokens.
 
 Two groups of four warps take 64 tokens each. While one scales a block's sums, the other has the
 tensor cores.
@@ -147,7 +147,7 @@ def _sum_blocks(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tupl
 
 @gluon.jit
 def _sum_channels(steps: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
-    """Unscaled, so the tensor cores add it all up."""
+    """The scales come after the loop, so the tensor cores accumulate every step themselves."""
     tokens, _, weights, _, full, free = ring
     KIND: gl.constexpr = gl.int32 if tokens.dtype == gl.int8 else gl.float32
     SHAPE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, tokens.shape[2] // 4])
@@ -271,7 +271,7 @@ def _run_unit(
 def _multiply(
     work: gl.tuple, results: gl.tuple, ring: gl.tuple, FIRST: gl.constexpr, V: gl.constexpr
 ) -> None:
-    """It stores only what came of the copied tokens, so it need not wait for the launch before."""
+    """No `await_inputs` is needed: its stores follow the tokens' copy, which has waited."""
     unit, turn, step = units.first_unit(work, V), 0, 0
     while unit < work[0]:
         begin, end = units.steps_of(unit, work, V)
@@ -287,12 +287,12 @@ def _multiply(
 
 # out = x @ w.T, gated or not. With experts, rows are gathered and scattered as in `moe/fused.py`.
 #
-#   x, out      contiguous; w has whole blocks of inputs, and of outputs unless it is dense,
-#               ungated and not `blocked`
-#   out_scales  between the two GEMMs of an MLP: `out` is then codes, and the weights of any
-#               pairs are folded into their scales
+#   x, out         contiguous
+#   w              whole blocks of inputs; of outputs too, unless dense, ungated and not `blocked`
+#   out_scales     between the two GEMMs of an MLP: `out` is then codes, and the weights of any
+#                  pairs are folded into their scales
 #   handed, flags  as in `handover.py`, if teams share the steps
-#   progress    [1 + experts], zero at first: the units claimed, and each expert's stored blocks
+#   progress       [1 + experts], zero at first: the units claimed, and each expert's stored blocks
 #
 # Grid: at most one program for each SM.
 @gluon.jit(do_not_specialize=["tokens"])

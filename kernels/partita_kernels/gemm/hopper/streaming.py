@@ -132,7 +132,7 @@ def _add_step(
 
 @gluon.jit
 def _multiply(results: gl.tuple, ring: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr) -> None:
-    """It stores only what came of the copied tokens, so it need not wait for the launch before."""
+    """No `await_inputs` is needed: its stores follow the tokens' copy, which has waited."""
     out, x_scales, w_scales, tokens = results
     full, free = ring[4], ring[5]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout(
