@@ -357,7 +357,7 @@ def _launch(
     tiles = grouping.row_tiles(experts, ROWS.value) if grouping else triton.cdiv(tokens, ROWS.value)
     teams = 0 if grouping else sharing_teams(tokens, weight)
     programs = teams * tiles or min(tiles * columns, current_gpu().sms)
-    room = (None, None)
+    room: tuple[Tensor | None, Tensor | None] = (None, None)
     if teams:
         handed = codes.new_empty(programs, ROWS.value, 2 * GROUP, dtype=torch.float32)
         room = handed, codes.new_empty(programs, 2, dtype=torch.int64)
