@@ -1,8 +1,8 @@
 """One run of the search, as the user sees it: a progress bar, then the gains."""
 
 import logging
+import math
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from rich.console import Console
 
 from framework.config.schema import Config
 from framework.errors import ConfigError, PartitaError
-from framework.files import tuned_folder
+from framework.files import triton_folder, tuned_folder
 from framework.planner.plan import Plan
 from framework.runner.startup.tuned_tables import open_tables
 from framework.tuning.bench import Bench, GpuBench
@@ -30,7 +30,7 @@ def _claim_gpu(cache_dir: str) -> tuple[Bench, str]:
     """The bench, and the GPU's name."""
     if not torch.cuda.is_available():
         raise ConfigError("task=tune times kernels on a GPU, and torch finds none here")
-    use_cache_folder(Path(cache_dir, "triton"))
+    use_cache_folder(triton_folder(cache_dir))
     gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     bench = GpuBench(tuned_folder(cache_dir) / f".{gpu.uuid}.lock")
     return bench, gpu.name
@@ -86,7 +86,8 @@ def tune(
         search.run(deadline, show)
     for cause, count in search.failures.most_common(5):
         logger.warning("Skipped %d candidates: %s", count, cause)
-    if search.failures and not any(min(c.times.values(), default=0) < 1e9 for c in search.cells):
+    all_failed = all(min(cell.times.values(), default=0) == math.inf for cell in search.cells)
+    if search.failures and all_failed:
         raise PartitaError(f"no tile could be timed: {next(iter(search.failures))}")
     return _report(gemms, store)
 

@@ -3,14 +3,13 @@
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
-from framework.tuning.gemms import compile_kernels
-from framework.tuning.jobs import Job
+from framework.files import triton_folder
+from framework.tuning.jobs import Job, compile_kernels
 from partita_kernels.cache_folder import use_cache_folder
 from partita_kernels.compiling import compile_for
 
@@ -28,7 +27,7 @@ def _compile(job: Job) -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Triton prints when ptxas fails
-    use_cache_folder(Path(sys.argv[1], "triton"))
+    use_cache_folder(triton_folder(sys.argv[1]))
     for line in sys.stdin.buffer:
         try:
             _compile(msgspec.json.decode(line, type=Job))
