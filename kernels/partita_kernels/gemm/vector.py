@@ -186,6 +186,8 @@ def _shares(weight: Matrix, rows: int, gated: bool, splits: int) -> tuple[int, i
     else:
         warps, per_thread = max(1, min(4, row_bytes // 512)), 128 if row_bytes < 512 else 64
     warps *= max(1, row_bytes // 8192)
+    if weight.values.ndim == 3 and weight.encoding == "int8" and row_bytes >= 8192:
+        per_thread *= 2  # or each program would read half as much input as weights
     most = min(per_thread * 32 * warps // (row_bytes << gated), outputs * rows // current_gpu().sms)
     block = weight.scale_rows if weight.encoding == "fp8_group" else 0
     return math.gcd(1 << max(1, most).bit_length() - 1, outputs, block), warps
