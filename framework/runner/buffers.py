@@ -29,7 +29,7 @@ class Buffers:
         self.metadata = CacheMetadata(
             architecture.caches(Shard()), self.pool, self.tables, context, plan, attention
         )
-        self.inputs = Inputs(self.metadata, self.buckets.shapes(), plan, device)
+        self.inputs = Inputs(self.metadata, self.buckets.roomiest(), plan, device)
         self.outbox = Outbox(plan.parallel.pp + 2, plan.max_decodes, device)
         # Holds the given embeddings before a forward pass, and the final hidden states after it.
         self.hidden = torch.zeros(tokens, architecture.hidden, dtype=context.dtype, device=device)

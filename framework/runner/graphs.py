@@ -40,6 +40,14 @@ class Buckets:
         shapes = [StepShape(tokens, False) for tokens in self.decodes]
         return sorted(shapes + [StepShape(tokens, True) for tokens in self.mixed], reverse=True)
 
+    def roomiest(self) -> list[StepShape]:
+        """Among these is the step that needs the longest work list.
+
+        Attention cuts a very small step into more pieces, and unpadded it may be a mixed one.
+        """
+        smallest = range(1, 0 if self.padded else self.mixed[0])
+        return self.shapes() + [StepShape(tokens, True) for tokens in smallest]
+
     def pad(self, shape: StepShape) -> StepShape:
         sizes = self.mixed if shape.mixed else self.decodes
         return StepShape(self._at_least(shape.tokens, sizes), shape.mixed)
