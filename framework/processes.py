@@ -1,6 +1,7 @@
 """What our processes ask of the operating system."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -17,6 +18,18 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 waits_for_others = threading.Event()
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """While a checkpoint's many names become objects, collections would only scan them again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from framework.planner.placement import read_counts
 from framework.planner.plan import Launch, Plan
 from framework.planner.source import find_source
 from framework.planner.toolchain import check_compiler
+from framework.processes import without_gc
 
 ALONE = Launch()
 
@@ -30,7 +31,8 @@ class Refusal(ConfigError):
 def make_plan(config: Config, launch: Launch = ALONE) -> Plan:
     """The plan to run here and now. Refusals come before any download."""
     check_launch(launch, config.ranks)
-    return structs.replace(_plan_here(config, launch.nodes), launch=launch)
+    with without_gc():
+        return structs.replace(_plan_here(config, launch.nodes), launch=launch)
 
 
 def _plan_here(config: Config, nodes: int) -> Plan:

@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from framework.architecture import Architecture, DraftSpec
 from framework.planner.plan import Plan
+from framework.processes import without_gc
 from framework.weights.cache_scales import read_cache_scales
 from framework.weights.checkpoint import CheckpointSource, map_checkpoint
 from framework.weights.random import RandomSource
@@ -40,7 +41,8 @@ def open_source(plan: Plan, architecture: Architecture | DraftSpec, device: torc
     if checkpoint.random_weights:
         return RandomSource(plan.seed, device)
     tensors = map_checkpoint(checkpoint.path, checkpoint.revision, architecture)
-    return CheckpointSource(architecture, tensors, plan.quantization.storage)
+    with without_gc():
+        return CheckpointSource(architecture, tensors, plan.quantization.storage)
 
 
 def with_cache_scales(plan: Plan, architecture: Architecture, source: Source) -> Plan:

@@ -1,5 +1,7 @@
 """What the kernels in Gluon share. Import it only where `Gpu.gluon` holds."""
 
+import functools
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -33,7 +35,11 @@ def barriers(SIZE: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
     return made
 
 
+@functools.cache
+def _shared_layout(dtype: torch.dtype, *block: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), _TYPES[dtype])
+
+
 def describe(matrix: Tensor, block: list[int]) -> TensorDescriptor:
     """For the copy engine, which lays a block out as the tensor cores read it."""
-    layout = gl.NVMMASharedLayout.get_default_for(block, _TYPES[matrix.dtype])
-    return TensorDescriptor.from_tensor(matrix, block, layout)
+    return TensorDescriptor.from_tensor(matrix, block, _shared_layout(matrix.dtype, *block))

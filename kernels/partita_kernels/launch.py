@@ -17,6 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITCallable
 
 from partita_kernels.gpu import current_gpu
+from partita_kernels.operands import next_power_of_2
 
 TMEM_COLUMNS = 512
 
@@ -184,7 +185,7 @@ def load_kernels(kernels: list[Any]) -> None:
 
 def padded_width(width: int) -> int:
     """What a tile holds of so many channels: `tl.arange` and `tl.dot` take no other sizes."""
-    return max(16, triton.next_power_of_2(width))
+    return max(16, next_power_of_2(width))
 
 
 @triton.jit
@@ -197,4 +198,4 @@ def within(mask: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 
 
 def warps_for(elements: int, per_thread: int = 16) -> int:
-    return min(16, max(1, triton.next_power_of_2(elements) // (32 * per_thread)))
+    return min(16, max(1, next_power_of_2(elements) // (32 * per_thread)))

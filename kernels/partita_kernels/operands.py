@@ -18,6 +18,11 @@ def cdiv(size: int, unit: int) -> int:
     return -(-size // unit)
 
 
+def next_power_of_2(size: int) -> int:
+    """Triton's own, like its `cdiv`, is so slow on the host that it shows in a start."""
+    return size and 1 << (int(size) - 1).bit_length()
+
+
 def scale_columns(encoding: Encoding, width: int) -> int:
     return cdiv(width, GROUP) if encoding == "fp8_group" else 1
 

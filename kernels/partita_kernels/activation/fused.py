@@ -5,7 +5,7 @@ from torch import Tensor
 from partita_kernels.activation.reference import SILU_LIMIT, SWIGLU_ALPHA, SWIGLU_LIMIT, halves
 from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.operands import GROUP, Activations, Encoding
+from partita_kernels.operands import GROUP, Activations, Encoding, cdiv
 
 LIMIT, ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
 SILU_MOST = tl.constexpr(SILU_LIMIT)
@@ -70,7 +70,7 @@ def gated(gate_up: Tensor, activation: str) -> Tensor:
     assert gate_up.is_contiguous()
     tokens, width = gate_up.shape[0], gate_up.shape[1] // halves(activation)
     out = gate_up.new_empty(tokens, width)
-    grid = (tokens, triton.cdiv(width, 1024))
+    grid = (tokens, cdiv(width, 1024))
     launch(_gated, grid, gate_up, out, width, activation, halves(activation), 1024)
     return out
 
@@ -112,5 +112,5 @@ def gate_heads(x: Tensor, gates: Tensor, encoding: Encoding) -> Activations:
     out = Activations.empty(x, x.dtype, encoding if quantizes else "plain", keep_plain=False)
     rows = max(1, 2048 // row_block(dim))
     sizes = (tokens * heads, heads, dim, *gates.stride()[:2], rows, row_block(dim))
-    launch(_gate_heads, (triton.cdiv(tokens * heads, rows),), x, gates, *out, *sizes)
+    launch(_gate_heads, (cdiv(tokens * heads, rows),), x, gates, *out, *sizes)
     return out

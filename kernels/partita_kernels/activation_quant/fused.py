@@ -4,7 +4,7 @@ from torch import Tensor
 
 from partita_kernels import operands
 from partita_kernels.launch import await_inputs, launch, starts_next_early, warps_for
-from partita_kernels.operands import Activations, Encoding
+from partita_kernels.operands import Activations, Encoding, cdiv, next_power_of_2
 
 GROUP = tl.constexpr(operands.GROUP)
 SMALLEST_AMAX = tl.constexpr(operands.SMALLEST_AMAX)
@@ -81,7 +81,7 @@ def _encode(
 
 
 def row_block(width: int) -> int:
-    return max(operands.GROUP, triton.next_power_of_2(width))
+    return max(operands.GROUP, next_power_of_2(width))
 
 
 def quantize(x: Tensor, encoding: Encoding) -> Activations:
@@ -92,7 +92,7 @@ def quantize(x: Tensor, encoding: Encoding) -> Activations:
     _, codes, scales = Activations.empty(x, x.dtype, encoding, keep_plain=False)
     columns = row_block(width)
     rows = max(1, 2048 // columns)
-    grid = (triton.cdiv(tokens, rows),)
+    grid = (cdiv(tokens, rows),)
     warps = warps_for(rows * columns)
     layout = (width, encoding, rows, columns, starts_next_early(tokens))
     launch(_encode, grid, x, codes, scales, tokens, *layout, num_warps=warps)

@@ -8,6 +8,7 @@ from torch import Tensor
 from partita_kernels.adjustments import reference
 from partita_kernels.adjustments.reference import History
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import cdiv
 
 HEADER, ANY_TOKEN = tl.constexpr(reference.HEADER), tl.constexpr(reference.ANY_TOKEN)
 INF, LARGEST = tl.constexpr(float("inf")), tl.constexpr(torch.finfo(torch.float32).max)
@@ -137,6 +138,6 @@ def adjust(logits: Tensor, history: History, records: Tensor, starts: Tensor) ->
 def mask(logits: Tensor, records: Tensor, starts: Tensor) -> Tensor:
     assert logits.dtype == torch.float32 and logits.is_contiguous()
     rows, vocabulary = logits.shape
-    grid = (rows, triton.cdiv(vocabulary, 32 * MASK_WORDS.value))
+    grid = (rows, cdiv(vocabulary, 32 * MASK_WORDS.value))
     launch(_mask, grid, logits, records, starts, vocabulary)
     return logits

@@ -18,7 +18,7 @@ from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch, warps_for
 from partita_kernels.norm.fused import add_to_residual, load_sum, rms_norm
-from partita_kernels.operands import Activations, Encoding
+from partita_kernels.operands import Activations, Encoding, cdiv
 
 SLOTS = tl.constexpr(3)
 BROKEN = tl.constexpr(3)  # in place of a token's next slot, once a wait has run out
@@ -225,7 +225,7 @@ class FusedAllReduce:
         peers = self.inboxes[after:] + self.inboxes[:after]  # so that ranks start on different ones
         launch(
             _all_reduce_norm,
-            (tokens, triton.cdiv(width, piece)),
+            (tokens, cdiv(width, piece)),
             *(partials, *operands, *result, *map(float, numbers)),
             *(self.inboxes[self.rank], peers, self.slots, self.rank),
             *(self.seconds * 1e9, int(self.fatal)),

@@ -9,6 +9,7 @@ from torch import Tensor
 from partita_kernels.attention.items import Items, load_item
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch, padded_width
+from partita_kernels.operands import cdiv
 
 LINES = 128  # in an item
 
@@ -76,7 +77,7 @@ def expand(
     assert cache.is_contiguous() and up.is_contiguous()
     gpu, outputs, turned = current_gpu(), out.shape[1], rope.shape[1]
     m, n, k = (32, 32, 32) if up.itemsize == 4 else (LINES if gpu.sm == 90 else 64, 128, 64)
-    blocks = LINES // m * triton.cdiv(outputs, n)
+    blocks = LINES // m * cdiv(outputs, n)
     sizes = (outputs, up.shape[2], turned, padded_width(turned), cache.shape[2])
     launch(
         _expand,

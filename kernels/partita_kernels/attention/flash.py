@@ -20,6 +20,7 @@ from partita_kernels.attention.items import RESUME, Items, load_item
 from partita_kernels.attention.tiling import Tiles
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch, padded_width, within
+from partita_kernels.operands import cdiv
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -380,7 +381,7 @@ def flash(
     assert keys.values is None or keys.values.stride() == keys.main.stride()
     rope_dim = 0 if rope_queries is None else rope_queries.shape[2]
     group = heads // keys.heads
-    blocks = keys.heads * triton.cdiv(group, tiles.rows)
+    blocks = keys.heads * cdiv(group, tiles.rows)
     dims = (key_dim, rope_dim, keys.value_dim)
     widths = [dim and padded_width(dim) for dim in dims]
     # TMA pads a ragged head with zeros only where its line ends with it.

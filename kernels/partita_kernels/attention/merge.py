@@ -13,6 +13,7 @@ from partita_kernels.launch import (
     warps_for,
     within,
 )
+from partita_kernels.operands import cdiv
 
 INF = tl.constexpr(float("inf"))
 
@@ -121,7 +122,7 @@ def merge(parts: Tensor, part_lse: Tensor, first_parts: Tensor, results: Results
     # A small batch is cut into many parts, and a large one into few.
     channels = 512 if tokens <= 64 else 1024
     block_heads, block_parts = (1, 16) if tokens <= 8 else (max(1, channels // dim), 4)
-    grid = (tokens, triton.cdiv(heads, block_heads))
+    grid = (tokens, cdiv(heads, block_heads))
     warps = warps_for(block_heads * block_parts * dim, per_thread=16 if 8 < tokens <= 64 else 32)
     long_parts = block_parts
     if tokens <= 8 and dim <= 128:  # a long context's parts then fit in registers all at once

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from partita_kernels.indexer.reference import Lookup
 from partita_kernels.launch import await_inputs, invariant, launch, padded_width, within
-from partita_kernels.operands import cdiv
+from partita_kernels.operands import cdiv, next_power_of_2
 
 # So few tokens cannot fill the GPU, and their blocks are divided. The layer's spec repeats these.
 SPLIT_TOKENS, PARTS = 64, 8
@@ -179,7 +179,7 @@ def _attend(
         block=block,
         top_k=top_k,
         keys=tile,
-        parts=min(PARTS, triton.next_power_of_2(top_k)) if split else 1,
+        parts=min(PARTS, next_power_of_2(top_k)) if split else 1,
         split=split,
         pooled=pooled,
     )

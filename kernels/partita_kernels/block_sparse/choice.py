@@ -17,6 +17,7 @@ from partita_kernels.gpu import current_gpu
 from partita_kernels.indexer.reference import Lookup
 from partita_kernels.indexer.top_k import ranks_of
 from partita_kernels.launch import await_inputs, launch, padded_width, within
+from partita_kernels.operands import next_power_of_2
 
 # The programs that share a token's keys. The layer's spec repeats these, to count the workspace.
 SPLITS, FEW_TOKENS, SPLITS_OF_FEW = 8, 32, 64
@@ -125,7 +126,7 @@ def _merge_blocks(
 def choose(queries: Tensor, cache: Tensor, lookup: Lookup, budget: Budget) -> Tensor:
     tokens, heads, dim = queries.shape
     assert queries.is_contiguous() and cache.is_contiguous() and cache.shape[3] == dim
-    head_block = triton.next_power_of_2(heads)
+    head_block = next_power_of_2(heads)
     tensor_cores = queries.itemsize == 2
     search = _Search(
         heads=heads,
@@ -136,7 +137,7 @@ def choose(queries: Tensor, cache: Tensor, lookup: Lookup, budget: Budget) -> Te
         block=budget.block,
         keys=padded_width(budget.block),
         top_k=budget.top_k,
-        entries=triton.next_power_of_2(budget.top_k),
+        entries=next_power_of_2(budget.top_k),
         local=budget.local,
         # One size for every step, so that no batch changes a score's bits.
         tile=max(1, (64 if tensor_cores else 16) // head_block),

@@ -18,7 +18,7 @@ from partita_kernels.compressed_attention.lines import (
 )
 from partita_kernels.compressed_attention.reference import Lines
 from partita_kernels.launch import await_inputs, launch, padded_width
-from partita_kernels.operands import cdiv
+from partita_kernels.operands import cdiv, next_power_of_2
 
 __all__ = [
     "attend",
@@ -201,7 +201,7 @@ def _normed_mean(
 
 
 def _rows_of_tile(rows: int, width: int) -> int:
-    return min(triton.next_power_of_2(rows), max(1, TILE_VALUES // width))
+    return min(next_power_of_2(rows), max(1, TILE_VALUES // width))
 
 
 def rotate_heads(

@@ -6,6 +6,7 @@ from torch import Tensor
 from partita_kernels.embedding import reference
 from partita_kernels.embedding.reference import Located, RopeShifts
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import cdiv, next_power_of_2
 
 SUPPLIED = tl.constexpr(reference.SUPPLIED)
 
@@ -93,7 +94,7 @@ def locate(
     )
     inputs = (rows, positions, token_table, page_table, frequencies, *(shifts or (None, None)))
     numbers = (token_table.stride(0), page_table.stride(0), float(gain))
-    sizes = (page_size, pairs, triton.next_power_of_2(pairs))
+    sizes = (page_size, pairs, next_power_of_2(pairs))
     launch(_locate, (tokens,), *inputs, *located, *numbers, *sizes, num_warps=2)
     return located
 
@@ -108,7 +109,7 @@ def embed(
 ) -> Tensor:
     width = table.shape[1]
     out = table.new_empty(len(ids), width)
-    grid = (len(ids), triton.cdiv(width, 1024))
+    grid = (len(ids), cdiv(width, 1024))
     numbers = (first_id, len(table), float(gain), float(supplied_gain))
     launch(_embed, grid, ids, table, supplied, out, *numbers, width, 1024)
     return out

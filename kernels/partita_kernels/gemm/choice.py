@@ -53,11 +53,16 @@ def pipelines_by_channel(pairs: int, weight: Matrix) -> bool:
 def vector_splits(weight: Matrix, kind: Kind, has_bias: bool) -> int:
     """The equal parts of a row that fit in registers; 0 if there are none."""
     (height, inputs), plain = weight.values.shape, weight.encoding == "plain"
-    least = cdiv(inputs * weight.values.itemsize, LONGEST_VECTOR_BYTES)
+    size = weight.values.itemsize
+    least = cdiv(inputs * size, LONGEST_VECTOR_BYTES)
     # In 8 bits, each of the many programs would quantise its input again, which costs more.
     if least > 1 and plain and kind == "terms" and not has_bias:
         return next((parts for parts in range(least, 9) if inputs % (parts * GROUP) == 0), 0)
-    twice_the_warps = height <= current_gpu().sms or (plain and kind != "gated")
+    narrow, nearly_full = (
+        height <= current_gpu().sms,
+        plain and inputs * size >= 1.5 * LONGEST_VECTOR_BYTES,
+    )
+    twice_the_warps = narrow or (nearly_full and kind != "gated")
     return int(least <= 1 + twice_the_warps)
 
 

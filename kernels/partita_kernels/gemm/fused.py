@@ -13,7 +13,7 @@ from partita_kernels.gemm.tiling import Kind, dense_tiles, invariant_tiles
 from partita_kernels.gemm.vector import vector_matmul
 from partita_kernels.launch import await_inputs, invariant, launch
 from partita_kernels.norm.fused import sum_partials
-from partita_kernels.operands import Activations, Matrix
+from partita_kernels.operands import Activations, Matrix, cdiv
 
 
 # out[t, s] = the part of x[t] @ w.T (+ bias, gated) that falls in split s of the inputs.
@@ -85,7 +85,7 @@ def matmul(
     x_operand, w_operand, variant = prepare(values, weight, tiles, activation, gathers=False)
     launch(
         _dense,
-        (triton.cdiv(tokens, tiles.m) * triton.cdiv(outputs, tiles.n), tiles.splits),
+        (cdiv(tokens, tiles.m) * cdiv(outputs, tiles.n), tiles.splits),
         *(x_operand, None if weight.scales is None else x.scales, w_operand, weight.scales),
         *(bias, out, tokens, outputs, inputs, values.stride(0)),
         variant,

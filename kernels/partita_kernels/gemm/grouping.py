@@ -8,6 +8,7 @@ from torch import Tensor
 
 from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import cdiv
 
 
 class Grouping(NamedTuple):
@@ -21,7 +22,7 @@ class Grouping(NamedTuple):
         if self.counts is None:
             return pairs
         busy = min(experts, pairs)
-        return min(busy + (pairs - busy) // rows, busy * triton.cdiv(tokens, rows))
+        return min(busy + (pairs - busy) // rows, busy * cdiv(tokens, rows))
 
 
 @triton.jit

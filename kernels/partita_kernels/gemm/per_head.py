@@ -13,6 +13,7 @@ from partita_kernels.launch import (
     starts_next_early,
     within,
 )
+from partita_kernels.operands import cdiv
 
 
 # out[t, h] = x[t, h] @ w[h], for the first `count[0]` tokens; the others are left alone.
@@ -74,7 +75,7 @@ def per_head_matmul(x: Tensor, weight: Tensor, count: Tensor, mostly_live: bool)
     block_n = min(padded_width(outputs), block_n)
     while (block_m + block_n) * block_k * x.itemsize > current_gpu().shared_bytes - 4096:
         block_m, block_n = max(16, block_m // 2), max(16, block_n // 2)
-    grid = (heads * triton.cdiv(outputs, block_n), triton.cdiv(tokens, block_m))
+    grid = (heads * cdiv(outputs, block_n), cdiv(tokens, block_m))
     layout = (*x.stride()[:2], *weight.stride(), heads, inputs, outputs, block_m, block_n, block_k)
     launch(
         _per_head,

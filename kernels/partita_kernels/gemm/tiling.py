@@ -5,13 +5,11 @@ In the rules, a tile's `k` is in bytes, until `fitted` turns it into inputs.
 
 from typing import Literal
 
-import triton
-
 from partita_kernels.gemm.shape import GemmShape, Role
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.gemm.tuned import Tables
 from partita_kernels.gpu import current_gpu
-from partita_kernels.operands import GROUP, Matrix
+from partita_kernels.operands import GROUP, Matrix, cdiv, next_power_of_2
 
 # What becomes of a dense GEMM. Only partials, precise or not, can be split along the inputs.
 Kind = Literal["whole", "gated", "terms", "precise"]
@@ -43,7 +41,7 @@ def runnable(tiles: Tiles, shape: GemmShape, weight: Matrix) -> Tiles:
     size, halves = weight.values.itemsize, 1 + shape.gated
     deepest = GROUP if weight.encoding == "fp8_group" else 512 // size
     m, n = (power_of_two(side, 16, 32 if size == 4 else 256) for side in tiles[:2])
-    k = power_of_two(tiles.k, 32, min(deepest, triton.next_power_of_2(shape.inputs)))
+    k = power_of_two(tiles.k, 32, min(deepest, next_power_of_2(shape.inputs)))
     warps = power_of_two(tiles.warps, 2, 8)
     while m * n * halves > MOST_SUMS * 32 * warps:
         if warps < 8:
@@ -78,7 +76,7 @@ def _tuned(role: Role, tokens: int, choices: int, weight: Matrix, rules: Tiles) 
 def fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
     """`tiles` cut down to the inputs, the blocks of scales, and this GPU's shared memory."""
     size, stages = weight.values.itemsize, tiles.stages
-    k = min(tiles.k // size, max(32, triton.next_power_of_2(weight.values.shape[-1])))
+    k = min(tiles.k // size, max(32, next_power_of_2(weight.values.shape[-1])))
     if weight.encoding == "fp8_group" and k > GROUP:
         k, stages = GROUP, min(8, stages * k // GROUP)
     if size == 4:  # no tensor cores: wide tiles would not fit in registers
@@ -90,7 +88,7 @@ def fitted(tiles: Tiles, weight: Matrix, gated: bool) -> Tiles:
 
 
 def _programs(tiles: Tiles, tokens: int, outputs: int) -> int:
-    return triton.cdiv(tokens, tiles.m) * triton.cdiv(outputs, tiles.n)
+    return cdiv(tokens, tiles.m) * cdiv(outputs, tiles.n)
 
 
 def _dense_shape(tokens: int, outputs: int, weight: Matrix, kind: Kind) -> Tiles:
@@ -150,7 +148,7 @@ def dense_rules(tokens: int, weight: Matrix, kind: Kind) -> Tiles | None:
     if weight.encoding != "fp8_group" or tokens > 64:
         return tiles._replace(splits=1 << splits.bit_length() - 1)
     # Memory is the limit, so all programs run at once: a last few alone would leave it idle.
-    room = current_gpu().shared_bytes // triton.cdiv(programs * splits, sms) - 2048
+    room = current_gpu().shared_bytes // cdiv(programs * splits, sms) - 2048
     stages = max(3, room // ((tiles.m + tiles.n * (1 + gated)) * tiles.k))
     return tiles._replace(splits=splits, stages=min(tiles.stages, stages))
 

@@ -14,7 +14,7 @@ from partita_kernels.gpu import current_gpu
 from partita_kernels.indexer.reference import Lookup
 from partita_kernels.indexer.top_k import keep_best, ranks_of
 from partita_kernels.launch import await_inputs, few_rows, launch, padded_width, within
-from partita_kernels.operands import cdiv
+from partita_kernels.operands import cdiv, next_power_of_2
 from partita_kernels.rope.fused import load_rotated, partner_channels, rope_factors, store_cached
 
 # The layer's spec repeats these four, to count the workspace.
@@ -275,7 +275,7 @@ def choose(
     programs = min(PROGRAMS, shortlists)
     keys, stages = _tiles(padded_width(dim), queries.itemsize, programs)
     round_keys = cdiv((ROOM - 1) * top_k, keys) * keys
-    block = min(2048, triton.next_power_of_2(top_k + round_keys))
+    block = min(2048, next_power_of_2(top_k + round_keys))
     alone = programs <= current_gpu().sms  # each program has an SM to itself
     search = _Search(
         dim=dim,
@@ -306,7 +306,7 @@ def choose(
     share = min(block, padded_width(top_k))
     held, warps = 2 * block, 4
     if few_rows(tokens):
-        held, warps = triton.next_power_of_2(SPLITS) * share, 16
+        held, warps = next_power_of_2(SPLITS) * share, 16
     shared = few_rows(tokens) and alone and top_k <= share  # idle SMs help with the copying
     sizes = (share, held, share) if shared else (held // 4, held, 0)
     grid = (tokens, SPLITS if shared else 1)

@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.launch import launch, warps_for
+from partita_kernels.operands import next_power_of_2
 
 
 # out = LayerNorm(residual + branch), in float32. With KEEP_SUM, the residual becomes that sum.
@@ -51,7 +52,7 @@ def add_layer_norm(
 ) -> Tensor:
     assert residual.is_contiguous() and (branch is None or branch.is_contiguous())
     (tokens, width), out = residual.shape, torch.empty_like(residual)
-    columns = triton.next_power_of_2(width)
+    columns = next_power_of_2(width)
     arguments = (residual, branch, weight, bias, out, float(eps), width, columns, keep_sum)
     # Its neighbours are torch's kernels, which do not overlap with it.
     launch(_add_layer_norm, (tokens,), *arguments, overlaps=False, num_warps=warps_for(columns))

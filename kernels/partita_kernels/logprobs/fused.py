@@ -8,6 +8,7 @@ from torch import Tensor
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.logprobs import reference
 from partita_kernels.logprobs.reference import Sampled
+from partita_kernels.operands import cdiv, next_power_of_2
 from partita_kernels.sampling.fused import BLOCK, INF, SPAN, load_kept, summarize_blocks
 
 HEADER = tl.constexpr(reference.HEADER)
@@ -114,9 +115,9 @@ def score(sampled: Sampled, records: Tensor, starts: Tensor, places: Tensor, out
     rows, vocabulary = raw.shape
     if cutoffs is None:  # one variant of the kernels gives a row the same bits in every batch
         cutoffs = raw.new_full((rows,), -torch.inf)
-    blocks = triton.cdiv(vocabulary, BLOCK.value)
+    blocks = cdiv(vocabulary, BLOCK.value)
     summaries = raw.new_empty(rows, blocks), raw.new_empty(rows, blocks)
     tensors = (raw, adjusted, cutoffs.contiguous(), records, starts, *summaries)
-    launch(_summarize_scored, (rows, triton.cdiv(blocks, SPAN.value)), *tensors, vocabulary)
-    widest = triton.next_power_of_2(blocks)
+    launch(_summarize_scored, (rows, cdiv(blocks, SPAN.value)), *tensors, vocabulary)
+    widest = next_power_of_2(blocks)
     launch(_score, (rows,), *tensors, tokens.contiguous(), places, out, vocabulary, widest)

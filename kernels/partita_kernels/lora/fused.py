@@ -12,6 +12,7 @@ from partita_kernels.activation.reference import CLAMPED, CLAMPED_SILU
 from partita_kernels.launch import await_inputs, few_rows, invariant, launch
 from partita_kernels.lora import interface
 from partita_kernels.lora.interface import Factors, LoraBackend, Segments, tile_tokens
+from partita_kernels.operands import cdiv
 
 FIELDS, CHUNK = tl.constexpr(interface.TILE_FIELDS), tl.constexpr(16)  # ranks at a time
 
@@ -172,7 +173,7 @@ def add_deltas(
     lists, tiles = (segments.tiles, segments.order, segments.ranks), len(segments.tiles)
     launch(_shrink, (parts * splits, tiles), x, factors.down, shrunk, *lists, variant, num_stages=3)
     out = y.new_empty(tokens, widths[0]) if activation else y
-    blocks = sum(triton.cdiv(width, variant.n) for width in widths[: 1 if activation else parts])
+    blocks = sum(cdiv(width, variant.n) for width in widths[: 1 if activation else parts])
     operands = (y, out, factors.up, shrunk, *lists, y.stride(0))
     launch(_expand, (blocks, tiles), *operands, variant, num_warps=4 if m == 16 else 8)
     return out

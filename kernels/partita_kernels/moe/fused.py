@@ -13,7 +13,7 @@ from partita_kernels.gemm.tile import Tiles, prepare, tile_matmul, tile_order
 from partita_kernels.gemm.tiling import expert_tiles, invariant_tiles
 from partita_kernels.launch import await_inputs, invariant, launch
 from partita_kernels.moe.interface import MoeBackend
-from partita_kernels.operands import Activations, Matrix
+from partita_kernels.operands import Activations, Matrix, cdiv, next_power_of_2
 
 
 # One GEMM for every pair, with its expert's weights. Between the two, rows are sorted by expert.
@@ -109,11 +109,11 @@ def expert_matmul(
     x_operand, w_operand, variant = prepare(values, weight, tiles, activation, bool(activation))
     launch(
         _experts,
-        (row_tiles * triton.cdiv(outputs, tiles.n * tiles.span),),
+        (row_tiles * cdiv(outputs, tiles.n * tiles.span),),
         *(x_operand, None if weight.scales is None else x.scales, w_operand, weight.scales),
         *(weight.bias, out, *grouping, pair_weights),
         *(row_tiles, tokens, choices, experts, outputs, inputs),
-        triton.next_power_of_2(experts),
+        next_power_of_2(experts),
         variant,
         num_warps=tiles.warps,
         num_stages=tiles.stages,

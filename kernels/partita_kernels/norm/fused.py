@@ -5,7 +5,7 @@ from torch import Tensor
 
 from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.launch import await_inputs, few_rows, launch, starts_next_early, warps_for
-from partita_kernels.operands import Activations, Encoding
+from partita_kernels.operands import Activations, Encoding, cdiv
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
         return partials[:, 0]
     assert partials.is_contiguous()
     out = partials.new_empty(tokens, width, dtype=dtype)
-    launch(_sum_partials, (tokens, triton.cdiv(width, 1024)), partials, out, count, width, 1024)
+    launch(_sum_partials, (tokens, cdiv(width, 1024)), partials, out, count, width, 1024)
     return out
 
 
@@ -211,7 +211,7 @@ def mean_squares(x: Tensor, first: int, second: int) -> Tensor:
 
 def norm_sections(x: Tensor, means: Tensor, first: Tensor, second: Tensor, eps: float) -> Tensor:
     assert x.stride(1) == 1 and means.is_contiguous()
-    grid = (len(x), triton.cdiv(len(first) + len(second), 1024))
+    grid = (len(x), cdiv(len(first) + len(second), 1024))
     layout = (x.stride(0), len(first), len(second), 1024)
     launch(_norm_sections, grid, x, means, first, second, float(eps), *layout)
     return x

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import launch
+from partita_kernels.operands import cdiv
 from partita_kernels.packed_attention import reference
 from partita_kernels.packed_attention.reference import Packing
 
@@ -81,7 +82,7 @@ def attend(
     out = queries.new_empty(queries.shape)
     launch(
         _packed_flash,
-        (triton.cdiv(max(packing.lengths), ROWS.value), heads, len(packing.lengths)),
+        (cdiv(max(packing.lengths), ROWS.value), heads, len(packing.lengths)),
         *(queries, keys, values, out, packing.bounds, scale * math.log2(math.e)),
         _Variant(heads, dim, queries.stride(0)),
         overlaps=False,  # its neighbours are torch's kernels

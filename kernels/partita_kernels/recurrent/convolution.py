@@ -8,6 +8,7 @@ from torch import Tensor
 
 from partita_kernels.activation.fused import sigmoid
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import cdiv
 from partita_kernels.recurrent.interface import States, Work, chunk_tokens
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
 
@@ -129,7 +130,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: States, wo
         paging = paging_of(history, block, channels)
         launch(
             _convolve,
-            (min(len(entries), usual), triton.cdiv(channels, block)),
+            (min(len(entries), usual), cdiv(channels, block)),
             *(x, weight, bias, out, entries, len(entries), *place_of(history)),
             _Variant(channels, x.stride(0), taps, tokens, stages, block, **paging),
             num_stages=1,

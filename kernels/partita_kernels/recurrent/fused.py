@@ -5,7 +5,7 @@ from torch import Tensor
 from partita_kernels.activation.fused import sigmoid
 from partita_kernels.activation_quant.fused import row_block, store_quantized
 from partita_kernels.launch import await_inputs, invariant, launch, starts_next_early, warps_for
-from partita_kernels.operands import GROUP, Activations, Encoding
+from partita_kernels.operands import GROUP, Activations, Encoding, cdiv
 from partita_kernels.recurrent.chunked import scan_chunks
 from partita_kernels.recurrent.convolution import convolve
 from partita_kernels.recurrent.interface import Decay, States, Tokens, Work
@@ -84,7 +84,7 @@ def gated_norm(
     lines, rows = len(x) * groups, max(1, 2048 // columns)
     launch(
         _gated_norm,
-        (triton.cdiv(lines, rows),),
+        (cdiv(lines, rows),),
         *(x, gate, weight, *out, lines, float(eps)),
         *(group, groups, len(weight) // group, gate.stride(0), gate_first, rows, columns),
         starts_next_early(len(x)),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from partita_kernels.activation.fused import sigmoid
 from partita_kernels.launch import await_inputs, launch, padded_width
+from partita_kernels.operands import cdiv
 from partita_kernels.recurrent import interface
 from partita_kernels.recurrent.interface import Decay, States, Tokens
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate, paging_of, place_of
@@ -49,7 +50,7 @@ def heads_of(x: Tokens, states: States, most_rows: int) -> dict[str, Any]:
         "key_width": padded_width(key_dim),
         "value_dim": value_dim,
         "value_block": block,
-        "value_blocks": triton.cdiv(value_dim, block),
+        "value_blocks": cdiv(value_dim, block),
         "stride": x.keys.stride(0),
         "step_stride": x.steps.stride(0),
     } | paging_of(states, block * key_dim, value_dim * key_dim)
@@ -145,7 +146,7 @@ def _scan_tokens(
 def scan_tokens(x: Tokens, decay: Decay, states: States, entries: Tensor, out: Tensor) -> None:
     variant = Heads(**heads_of(x, states, max(1, TILE_VALUES // padded_width(states.shape[2]))))
     tiles = variant.heads * variant.value_blocks
-    grid = (tiles, min(len(entries), triton.cdiv(MOST_PROGRAMS, tiles)))
+    grid = (tiles, min(len(entries), cdiv(MOST_PROGRAMS, tiles)))
     lists = (entries, len(entries), *place_of(states))
     launch(
         _scan_tokens,

@@ -13,6 +13,7 @@ from partita_kernels.launch import (
     warps_for,
     within,
 )
+from partita_kernels.operands import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,7 @@ def rope_and_store(
     kv_width = kv_heads * (dim if keys_as_values else dim + value_dim)
     tokens, heads = len(qkv), (qkv.shape[1] - kv_width) // (dim * (1 + gated))
     most, per_thread = (4, 8) if few_rows(tokens) else (16, 32)
-    block, key_block = (min(most, triton.next_power_of_2(count)) for count in (heads, kv_heads))
+    block, key_block = (min(most, next_power_of_2(count)) for count in (heads, kv_heads))
     shape = _Heads(
         queries=heads,
         keys=kv_heads,
@@ -252,7 +253,7 @@ def rope_and_store(
         early=starts_next_early(tokens),
     )
     out = qkv.new_empty(tokens, heads, dim)
-    grid = (tokens * (triton.cdiv(heads, block) + triton.cdiv(kv_heads, shape.key_block)),)
+    grid = (tokens * (cdiv(heads, block) + cdiv(kv_heads, shape.key_block)),)
     tensors = (qkv, angles, slots, keys, values, *(norms or (None, None)), out)
     warps = warps_for(block * shape.width, per_thread)
     gains = (1 / scales[0], 1 / scales[1]) if scales else (None, None)
@@ -285,7 +286,7 @@ def latent_rope_and_store(
         early=starts_next_early(tokens),
     )
     rotated, entries = queries.new_empty(queries.shape), latent.new_empty(latent.shape)
-    grid = (tokens, triton.cdiv(heads, shape.block) + 1)
+    grid = (tokens, cdiv(heads, shape.block) + 1)
     tensors = (queries, latent, angles, slots, cache, norm, rotated, entries)
     layout = (*queries.stride()[:2], latent.stride(0), len(norm), padded_width(len(norm)), shape)
     numbers = (float(eps), 1 / scale if scale else None)

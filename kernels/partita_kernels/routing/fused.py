@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import next_power_of_2
 from partita_kernels.routing import reference
 from partita_kernels.routing.reference import Rule
 
@@ -116,7 +117,7 @@ def route(
     assert partials.is_contiguous() and ids.is_contiguous() and partials.dtype == torch.float32
     weights = partials.new_empty(ids.shape)
     sizes = (rule.groups, rule.experts // rule.groups, max(1, rule.shared))
-    padded = map(triton.next_power_of_2, sizes)
+    padded = map(next_power_of_2, sizes)
     tensors = (partials, bias, gains, live, ids, weights)
     launch(_route, (tokens,), *tensors, count, *padded, rule, num_warps=1)
     return weights

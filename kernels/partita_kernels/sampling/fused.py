@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import cdiv, next_power_of_2
 from partita_kernels.sampling import reference
 from partita_kernels.sampling.interface import SamplerBackend
 from partita_kernels.sampling.reference import Draws
@@ -272,10 +273,10 @@ def _summaries(
     assert logits.dtype == torch.float32 and logits.stride(1) == 1
     assert draws.settings.is_contiguous() and draws.counters.is_contiguous()
     rows, vocabulary = logits.shape
-    blocks = triton.cdiv(vocabulary, reference.BLOCK)
+    blocks = cdiv(vocabulary, reference.BLOCK)
     maxima, sums = logits.new_empty(rows, blocks), logits.new_empty(rows, blocks)
     tensors = (logits, draws.settings, cutoffs, bounds, maxima, sums)
-    grid = (rows, triton.cdiv(blocks, SPAN.value))
+    grid = (rows, cdiv(blocks, SPAN.value))
     launch(_summarize, grid, *tensors, logits.stride(0), vocabulary)
     return maxima, sums
 
@@ -285,7 +286,7 @@ def find_cutoffs(logits: Tensor, draws: Draws, *, block_maxima: Tensor | None = 
     maxima = _summaries(logits, draws)[0] if block_maxima is None else block_maxima
     scratch, cutoffs = logits.new_empty(rows, (CANDIDATES + CHUNK).value), logits.new_empty(rows)
     tensors = (logits, draws.settings, maxima, scratch, cutoffs)
-    blocks = triton.next_power_of_2(maxima.shape[1])
+    blocks = next_power_of_2(maxima.shape[1])
     launch(_find_cutoffs, (rows,), *tensors, logits.stride(0), vocabulary, blocks, num_warps=16)
     return cutoffs
 
@@ -295,7 +296,7 @@ def draw(
 ) -> Tensor:
     rows, vocabulary = logits.shape
     maxima, sums = _summaries(logits, draws, cutoffs, block_maxima)
-    out, blocks = logits.new_empty(rows, dtype=torch.int32), triton.next_power_of_2(maxima.shape[1])
+    out, blocks = logits.new_empty(rows, dtype=torch.int32), next_power_of_2(maxima.shape[1])
     tensors = (logits, *draws, cutoffs, maxima, sums, out)
     launch(_draw, (rows,), *tensors, logits.stride(0), vocabulary, blocks, num_warps=8)
     return out

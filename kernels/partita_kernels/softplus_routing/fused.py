@@ -5,6 +5,7 @@ from torch import Tensor
 
 from partita_kernels.indexer.top_k import LOWEST, ranks_of
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import next_power_of_2
 from partita_kernels.routing.fused import NO_EXPERT
 from partita_kernels.routing.reference import Rule
 from partita_kernels.softplus_routing import reference
@@ -87,7 +88,7 @@ def route(
     assert partials.is_contiguous() and ids.is_contiguous() and partials.dtype == torch.float32
     weights = partials.new_empty(ids.shape)
     tensors = (partials, bias, table, tokens, live, ids, weights)
-    padded = map(triton.next_power_of_2, (rule.experts, ids.shape[1]))
+    padded = map(next_power_of_2, (rule.experts, ids.shape[1]))
     sizes = (partials.shape[1], 0 if table is None else len(table), *padded)
     launch(_route_by_softplus, (len(ids),), *tensors, *sizes, rule, num_warps=1)
     return weights

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from partita_kernels.activation_quant.fused import to_codes
 from partita_kernels.launch import await_inputs, launch, warps_for
-from partita_kernels.operands import Activations
+from partita_kernels.operands import Activations, next_power_of_2
 
 
 # x and codes are contiguous [tokens, WIDTH], and scales is [tokens]. Grid: (tokens,).
@@ -33,7 +33,7 @@ def quantize(x: Tensor, calibration: Tensor) -> Activations:
     tokens, width = x.shape
     codes = torch.empty_like(x, dtype=torch.int8)
     scales = x.new_empty(tokens, 1, dtype=torch.float32)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     tensors = (x, calibration, codes, scales)
     launch(_quantize_static, (tokens,), *tensors, width, block, num_warps=warps_for(block))
     return Activations(x, codes, scales)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from partita_kernels.launch import await_inputs, few_rows, launch, padded_width
-from partita_kernels.operands import cdiv
+from partita_kernels.operands import cdiv, next_power_of_2
 from partita_kernels.streams.low_rank import activate, mix, norm_streams
 from partita_kernels.streams.reference import Mixing
 
@@ -184,7 +184,7 @@ def _write_streams(
 def _sizes(streams: Tensor) -> _Streams:
     _, count, hidden = streams.shape
     columns = min(COLUMNS, padded_width(hidden))
-    return _Streams(count, triton.next_power_of_2(count), hidden, columns)
+    return _Streams(count, next_power_of_2(count), hidden, columns)
 
 
 def read(
@@ -204,7 +204,7 @@ def read(
         span=span,
         precision="ieee" if streams.itemsize == 4 else "tf32x3",  # as exact, on the tensor cores
         splits=splits,
-        split_block=triton.next_power_of_2(splits),
+        split_block=next_power_of_2(splits),
     )
     sums, out = weight.new_empty(tokens, splits, variant.lanes), streams.new_empty(tokens, hidden)
     gates = None

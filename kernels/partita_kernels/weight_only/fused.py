@@ -13,7 +13,7 @@ from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gemm.tiling import UNGROUPED_TOKENS
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.moe.interface import MoeBackend
-from partita_kernels.operands import Activations, Matrix
+from partita_kernels.operands import Activations, Matrix, cdiv, next_power_of_2
 from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.decoding import tensors
 from partita_kernels.weight_only.layout import inputs_of
@@ -141,7 +141,7 @@ def matmul(
     variant = variant_of(weight, tiles, activation)
     launch(
         _packed_dense,
-        (triton.cdiv(tokens, tiles.m) * triton.cdiv(outputs, tiles.n), tiles.splits),
+        (cdiv(tokens, tiles.m) * cdiv(outputs, tiles.n), tiles.splits),
         *(x, tensors(weight), bias, out, tokens, outputs, x.stride(0), variant),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
@@ -209,10 +209,10 @@ def expert_matmul(
     variant = variant_of(weight, tiles, activation)
     launch(
         _packed_experts,
-        (row_tiles * triton.cdiv(outputs, tiles.n),),
+        (row_tiles * cdiv(outputs, tiles.n),),
         *(x, tensors(weight), weight.bias, out),
         *(grouping.ids, grouping.counts, grouping.members, pair_weights),
-        *(row_tiles, tokens, choices, experts, outputs, triton.next_power_of_2(experts), variant),
+        *(row_tiles, tokens, choices, experts, outputs, next_power_of_2(experts), variant),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )

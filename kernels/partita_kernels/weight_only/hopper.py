@@ -7,7 +7,6 @@ rows of weights in their registers, while the tensor cores multiply the rows bef
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,7 +21,7 @@ from partita_kernels.activation.reference import halves
 from partita_kernels.gemm.tile import Tiles, tile_order
 from partita_kernels.gluon import barriers, describe, tma_load
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Matrix, cdiv
 from partita_kernels.weight_only import decoding
 from partita_kernels.weight_only.decoding import CHUNK, RUN
 from partita_kernels.weight_only.hopper_decoding import (
@@ -274,11 +273,11 @@ def pipelined_matmul(
         stages=tiles.stages,
     )
     words = weight.values.view(torch.int16).flatten(0, -2)
-    row_tiles = len(rows.tiles) if rows else triton.cdiv(len(x), tiles.m)
+    row_tiles = len(rows.tiles) if rows else cdiv(len(x), tiles.m)
     lists = (rows.tiles, rows.pairs, None if activation else rows.weights) if rows else (None,) * 3
     launch(
         _packed_pipeline,
-        (row_tiles * triton.cdiv(outputs, tiles.n), tiles.splits),
+        (row_tiles * cdiv(outputs, tiles.n), tiles.splits),
         describe(x, [tiles.m, tiles.k]),
         describe(words, [ROWS.value, tiles.k // 4]),
         *(decoding.tensors(weight), bias, out, *lists, row_tiles, len(x), outputs, variant),

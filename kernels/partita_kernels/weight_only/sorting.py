@@ -8,6 +8,7 @@ from torch import Tensor
 
 from partita_kernels.gemm.grouping import Grouping, count_to_tile
 from partita_kernels.launch import await_inputs, launch
+from partita_kernels.operands import next_power_of_2
 
 PROGRAM_VALUES = 16384
 
@@ -62,7 +63,7 @@ def _sort_rows(
 def sort_rows(x: Tensor, grouping: Grouping, weights: Tensor, tile_rows: int) -> Sorted:
     assert grouping.counts is not None and x.is_contiguous() and weights.is_contiguous()
     (tokens, choices), experts, width = grouping.ids.shape, len(grouping.counts), x.shape[1]
-    pairs, columns = tokens * choices, triton.next_power_of_2(width)
+    pairs, columns = tokens * choices, next_power_of_2(width)
     found = Sorted(
         x.new_empty(pairs, width),
         grouping.ids.new_empty(grouping.row_tiles(experts, tile_rows), 3),
@@ -74,7 +75,7 @@ def sort_rows(x: Tensor, grouping: Grouping, weights: Tensor, tile_rows: int) ->
         _sort_rows,
         (len(found.tiles), tile_rows // rows),
         *(x, grouping.counts, grouping.members, weights, tuple(found), tokens),
-        *(experts, triton.next_power_of_2(experts), choices, width, tile_rows, rows, columns),
+        *(experts, next_power_of_2(experts), choices, width, tile_rows, rows, columns),
         num_warps=8,
     )
     return found

@@ -3,12 +3,11 @@
 import math
 
 import torch
-import triton
 
 from partita_kernels.activation.reference import halves
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.gpu import current_gpu
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Matrix, cdiv, next_power_of_2
 from partita_kernels.weight_only import vector
 from partita_kernels.weight_only.layout import BITS, CHUNK, inputs_of
 
@@ -34,7 +33,7 @@ def suits_pipeline(weight: Matrix) -> bool:
 
 
 def _tile_tokens(rows: float) -> int:
-    return min(128, max(16, triton.next_power_of_2(math.ceil(rows))))
+    return min(128, max(16, next_power_of_2(math.ceil(rows))))
 
 
 def _pipelined(m: int, mmas: int, activation: str | None) -> Tiles:
@@ -59,7 +58,7 @@ def _portable(rows: float, weight: Matrix, activation: str | None) -> Tiles:
         tiles = Tiles(128, 64, 128, 4, 3)
     if 0 < weight.packing.group < tiles.k:  # several scales a step would go that way too
         tiles = tiles._replace(k=CHUNK, stages=tiles.stages + 2)
-    k = min(tiles.k, max(CHUNK, triton.next_power_of_2(weight.packing.inputs)))
+    k = min(tiles.k, max(CHUNK, next_power_of_2(weight.packing.inputs)))
     stage = 2 * k * tiles.m + k * tiles.n * halves(activation) * BITS[weight.packing.codes] // 8
     room = current_gpu().shared_bytes - 4 * tiles.m * tiles.n
     return tiles._replace(k=k, stages=min(tiles.stages, room // stage))
@@ -71,12 +70,12 @@ def dense_tiles(
     height, inputs, sms = len(weight.values), inputs_of(weight), current_gpu().sms
     if pipelined:
         m = _tile_tokens(tokens)
-        few = triton.cdiv(tokens, m) * height < 2 * PIPELINED_ROWS * sms
+        few = cdiv(tokens, m) * height < 2 * PIPELINED_ROWS * sms
         narrow = few and halves(activation) == 1 and (m < 64 or not splittable)
         tiles = _pipelined(32 if narrow and m == 64 else m, 1 if narrow else 2, activation)
     else:
         tiles = _portable(tokens, weight, activation)
-    programs = triton.cdiv(tokens, tiles.m) * triton.cdiv(height, tiles.n)
+    programs = cdiv(tokens, tiles.m) * cdiv(height, tiles.n)
     most = max(1, min(MOST_SPLITS, inputs // LEAST_SPLIT_INPUTS)) if splittable else 1
     if not pipelined:
         return tiles._replace(splits=max(1, min(most, 2 * sms // programs)))
@@ -86,7 +85,7 @@ def dense_tiles(
 
         A program that has its SM to itself is slow, and counts for more than one.
         """
-        on_one_sm = max(1.25, triton.cdiv(programs * splits, sms))
+        on_one_sm = max(1.25, cdiv(programs * splits, sms))
         return on_one_sm / splits + (2 * splits if splits > 1 else 1) * tokens / inputs
 
     return tiles._replace(splits=min(range(1, most + 1), key=cost))

@@ -14,7 +14,7 @@ from torch import Tensor
 from partita_kernels.activation.fused import activate, activate_gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Matrix, cdiv, next_power_of_2
 from partita_kernels.weight_only.decoding import (
     CHUNK,
     RUN,
@@ -201,13 +201,13 @@ def _launch(
     assert weight.packing and x.is_contiguous()
     rows, outputs = out.shape
     pieces = padded_inputs(weight.packing) // 32
-    threads = min(MOST_THREADS, triton.next_power_of_2(pieces))
+    threads = min(MOST_THREADS, next_power_of_2(pieces))
     n = ROWS // halves(activation) * max(1, 32 // threads)
     variant = _Variant(
         **describe(weight),
         n=n,
         threads=threads,
-        blocks=triton.cdiv(pieces, threads),
+        blocks=cdiv(pieces, threads),
         outputs=outputs,
         choices=1 if ids is None else ids.shape[1],
         activation=activation,
@@ -215,7 +215,7 @@ def _launch(
     )
     launch(
         _packed_vector,
-        (triton.cdiv(outputs, n), rows),
+        (cdiv(outputs, n), rows),
         *(x, tensors(weight), bias, out, ids, pair_weights, variant),
         num_warps=max(1, threads // 32),
     )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.operands import Matrix
+from partita_kernels.operands import Matrix, cdiv
 from partita_kernels.weight_only.decoding import (
     Packed,
     decode_run,
@@ -48,6 +48,6 @@ def _widen(
 def widened(weight: Matrix) -> Matrix:
     variant, height = _Variant(**describe(weight)), len(weight.values)
     out = weight.values.new_empty(height, variant.inputs, dtype=weight.dtype)
-    grid = (triton.cdiv(variant.inputs, INPUTS), triton.cdiv(height, ROWS))
+    grid = (cdiv(variant.inputs, INPUTS), cdiv(height, ROWS))
     launch(_widen, grid, tensors(weight), out, height, variant)
     return Matrix(out, weight.dtype, fresh=True)

@@ -7,7 +7,6 @@ tensor cores.
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,7 +26,7 @@ from partita_kernels.gemm.hopper.units import BLOCK, FLAT, ROWS, STAGES, Variant
 from partita_kernels.gluon import async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch
-from partita_kernels.operands import GROUP, Activations, Matrix
+from partita_kernels.operands import GROUP, Activations, Matrix, cdiv, next_power_of_2
 
 HALF = gl.constexpr(64)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -352,9 +351,9 @@ def _launch(
     blocked = weight.encoding == "fp8_group"
     codes, (height, inputs) = x.operand(weight.encoding), weight.values.shape[-2:]
     assert codes.is_contiguous() and weight.values.is_contiguous()
-    experts, columns = len(weight.values) if grouping else 0, triton.cdiv(height, 2 * GROUP)
+    experts, columns = len(weight.values) if grouping else 0, cdiv(height, 2 * GROUP)
     tokens, choices = grouping.ids.shape if grouping else (len(codes), 1)
-    tiles = grouping.row_tiles(experts, ROWS.value) if grouping else triton.cdiv(tokens, ROWS.value)
+    tiles = grouping.row_tiles(experts, ROWS.value) if grouping else cdiv(tokens, ROWS.value)
     teams = 0 if grouping else sharing_teams(tokens, weight)
     programs = teams * tiles or min(tiles * columns, current_gpu().sms)
     room: tuple[Tensor | None, Tensor | None] = (None, None)
@@ -363,7 +362,7 @@ def _launch(
         room = handed, codes.new_empty(programs, 2, dtype=torch.int64)
     variant = Variant(
         *(inputs * codes.itemsize, out[0].shape[1], columns, activation),
-        *(experts, max(32, triton.next_power_of_2(experts)), choices),
+        *(experts, max(32, next_power_of_2(experts)), choices),
         blocked=blocked,
         claims=blocked and experts > 0 and not activation,
         shares=teams > 0,

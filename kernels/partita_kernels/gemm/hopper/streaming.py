@@ -7,7 +7,6 @@ while the kernel before it still runs, so memory hardly idles from one GEMM to t
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,7 +23,7 @@ from partita_kernels.gemm.hopper.units import BLOCK, FLAT, in_each_warp
 from partita_kernels.gluon import async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_cycles, await_inputs, clock, launch
-from partita_kernels.operands import Activations, Matrix
+from partita_kernels.operands import Activations, Matrix, cdiv, next_power_of_2
 
 ROWS, BYTES = gl.constexpr(STREAM_ROWS), gl.constexpr(STREAM_BYTES)
 MOST_STAGES = 12
@@ -231,15 +230,15 @@ def stream_matmul(x: Activations, weight: Matrix, stream: Stream, activation: st
     gpu, values, (groups, splits) = current_gpu(), x.operand(weight.encoding), stream
     (height, inputs), halves = weight.values.shape, 2 if activation else 1
     outputs, width = height // halves, STREAM_BYTES // values.itemsize
-    tokens, depth = max(8, triton.next_power_of_2(len(values))), inputs // width
+    tokens, depth = max(8, next_power_of_2(len(values))), inputs // width
     run = RUN if depth % RUN == 0 else 1
-    share = triton.cdiv(depth, splits * run) * run
+    share = cdiv(depth, splits * run) * run
     assert share * (splits - 1) < depth and (x.scales is None or x.scales.is_contiguous())
     stage_bytes = (groups * halves * STREAM_ROWS + tokens) * STREAM_BYTES + 4 * tokens + 64
     stages = min(MOST_STAGES, share, (gpu.shared_bytes - 1024) // stage_bytes) // run * run
     # No more than it needs, so that the small kernel before it fits on the same SMs.
     registers = min(152, 48 + (halves + 2) * max(16, tokens) // 2)
-    grid = (triton.cdiv(outputs, groups * STREAM_ROWS), splits)
+    grid = (cdiv(outputs, groups * STREAM_ROWS), splits)
     out = values.new_empty(
         len(values), splits, outputs, dtype=torch.float32 if splits > 1 else weight.dtype
     )
@@ -254,6 +253,6 @@ def stream_matmul(x: Activations, weight: Matrix, stream: Stream, activation: st
             *(weight.encoding == "fp8_group", stages, run, registers),
         ),
         num_warps=4,
-        maxnreg=triton.cdiv(groups * registers + 40, 8 * (groups + 1)) * 8,
+        maxnreg=cdiv(groups * registers + 40, 8 * (groups + 1)) * 8,
     )
     return out
