@@ -16,6 +16,7 @@ _TYPES = {
     torch.int16: gl.int16,
     torch.int8: gl.int8,
 }
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # a vector in shared memory
 # These were renamed after Triton 3.6.
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

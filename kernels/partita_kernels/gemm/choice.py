@@ -50,19 +50,21 @@ def pipelines_by_channel(pairs: int, weight: Matrix) -> bool:
     return busy and tall and usual and _suits_channels(weight, may_be_ragged=False)
 
 
+def _is_narrow(weight: Matrix) -> bool:
+    """Whether each of its rows could have an SM."""
+    return len(weight.values) <= current_gpu().sms
+
+
 def vector_splits(weight: Matrix, kind: Kind, has_bias: bool) -> int:
     """The equal parts of a row that fit in registers; 0 if there are none."""
-    (height, inputs), plain = weight.values.shape, weight.encoding == "plain"
-    size = weight.values.itemsize
-    least = cdiv(inputs * size, LONGEST_VECTOR_BYTES)
+    inputs, plain = weight.values.shape[1], weight.encoding == "plain"
+    row_bytes = inputs * weight.values.itemsize
+    least = cdiv(row_bytes, LONGEST_VECTOR_BYTES)
     # In 8 bits, each of the many programs would quantise its input again, which costs more.
     if least > 1 and plain and kind == "terms" and not has_bias:
         return next((parts for parts in range(least, 9) if inputs % (parts * GROUP) == 0), 0)
-    narrow, nearly_full = (
-        height <= current_gpu().sms,
-        plain and inputs * size >= 1.5 * LONGEST_VECTOR_BYTES,
-    )
-    twice_the_warps = narrow or (nearly_full and kind != "gated")
+    nearly_full = plain and kind != "gated" and row_bytes >= 1.5 * LONGEST_VECTOR_BYTES
+    twice_the_warps = _is_narrow(weight) or nearly_full
     return int(least <= 1 + twice_the_warps)
 
 
@@ -127,7 +129,7 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
     if invariant() or weight.fresh:
         return "tiles"
     # So few rows would make a handful of tiles. Each may have an SM, and be read for every token.
-    narrow = len(weight.values) <= current_gpu().sms and weight.encoding == "plain"
+    narrow = _is_narrow(weight) and weight.encoding == "plain"
     again = narrow and kind == "whole" and tokens * weight.values.nbytes <= MOST_REREAD_BYTES
     few = tokens <= MOST_STREAMED_TOKENS
     if (tokens == 1 or (again and few)) and vector_splits(weight, kind, has_bias):
@@ -141,10 +143,9 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
 
 def is_narrow_and_deep(tokens: int, weight: Matrix) -> bool:
     """Whether a whole GEMM would be a handful of long loops, and is better split and summed."""
-    height, inputs = weight.values.shape
-    narrow = height <= current_gpu().sms and inputs >= 4096 and weight.encoding == "plain"
+    deep = weight.values.shape[1] >= 4096 and weight.encoding == "plain"
     few = tokens <= MOST_STREAMED_TOKENS and not invariant()
-    return narrow and few and dense_kernel(tokens, weight, "whole") == "tiles"
+    return _is_narrow(weight) and deep and few and dense_kernel(tokens, weight, "whole") == "tiles"
 
 
 def expert_kernel(tokens: int, choices: int, weight: Matrix, gated: bool) -> Kernel:

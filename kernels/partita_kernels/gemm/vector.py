@@ -17,6 +17,7 @@ from partita_kernels import operands
 from partita_kernels.activation.fused import activate, activate_gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.fused import row_block, scale_of, to_codes
+from partita_kernels.gemm.choice import LONGEST_VECTOR_BYTES
 from partita_kernels.gemm.packed import row_dots
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_cycles, await_inputs, clock, launch
@@ -185,8 +186,8 @@ def _shares(weight: Matrix, rows: int, gated: bool, splits: int) -> tuple[int, i
         per_thread = 256 if warps == 1 else 128
     else:
         warps, per_thread = max(1, min(4, row_bytes // 512)), 128 if row_bytes < 512 else 64
-    warps *= max(1, row_bytes // 8192)
-    if weight.values.ndim == 3 and weight.encoding == "int8" and row_bytes >= 8192:
+    warps *= max(1, row_bytes // LONGEST_VECTOR_BYTES)
+    if weight.values.ndim == 3 and weight.encoding == "int8" and row_bytes >= LONGEST_VECTOR_BYTES:
         per_thread *= 2  # or each program would read half as much input as weights
     most = min(per_thread * 32 * warps // (row_bytes << gated), outputs * rows // current_gpu().sms)
     block = weight.scale_rows if weight.encoding == "fp8_group" else 0

@@ -12,14 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from partita_kernels.gluon import async_load, barriers
+from partita_kernels.gluon import FLAT, async_load, barriers
 from partita_kernels.launch import await_inputs
 from partita_kernels.recurrent.chunked import DECAY, FACTORS, KEY, LASTING, QUERY
 from partita_kernels.recurrent.paging import PLACE, load_entry, locate
 
 CHUNK, KEY_DIM, STAGES = gl.constexpr(64), gl.constexpr(128), gl.constexpr(3)
 TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))

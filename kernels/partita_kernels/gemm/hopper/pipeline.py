@@ -22,8 +22,8 @@ from partita_kernels.gemm.choice import sharing_teams
 from partita_kernels.gemm.grouping import Grouping, group_pairs
 from partita_kernels.gemm.hopper import handover, units
 from partita_kernels.gemm.hopper.gating import gated
-from partita_kernels.gemm.hopper.units import BLOCK, FLAT, ROWS, STAGES, Variant
-from partita_kernels.gluon import async_load, barriers, describe, tma_load
+from partita_kernels.gemm.hopper.units import BLOCK, ROWS, STAGES, Variant
+from partita_kernels.gluon import FLAT, async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_inputs, launch
 from partita_kernels.operands import GROUP, Activations, Matrix, cdiv, next_power_of_2

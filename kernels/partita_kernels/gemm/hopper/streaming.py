@@ -19,8 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from partita_kernels.gemm.choice import STREAM_BYTES, STREAM_ROWS, Stream
 from partita_kernels.gemm.hopper.gating import gated
-from partita_kernels.gemm.hopper.units import BLOCK, FLAT, in_each_warp
-from partita_kernels.gluon import async_load, barriers, describe, tma_load
+from partita_kernels.gemm.hopper.units import BLOCK, in_each_warp
+from partita_kernels.gluon import FLAT, async_load, barriers, describe, tma_load
 from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import await_cycles, await_inputs, clock, launch
 from partita_kernels.operands import Activations, Matrix, cdiv, next_power_of_2

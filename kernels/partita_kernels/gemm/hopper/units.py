@@ -17,12 +17,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from partita_kernels import operands
-from partita_kernels.gluon import barriers, thread_barrier
+from partita_kernels.gluon import FLAT, barriers, thread_barrier
 
 BLOCK, ROWS, STAGES = gl.constexpr(operands.GROUP), gl.constexpr(128), gl.constexpr(4)
 BAND = gl.constexpr(16)  # tiles of tokens that run together, so that they share weights in L2
 CLAIMS = gl.constexpr(8)  # more than STAGES + 1, so that none is overwritten before it is read
-FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @dataclass(frozen=True)
