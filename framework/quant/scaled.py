@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from framework.arithmetic import cdiv
 from framework.quant.format import Format
 from framework.weights.source import Stored
-from framework.weights.upload import upload
+from framework.weights.upload import upload_soon
 from partita_kernels.activation_quant.reference import to_codes
 from partita_kernels.operands import (
     CODE_LIMITS,
@@ -67,8 +67,8 @@ def _copy(target: Matrix, row: int, stored: Stored, columns: int) -> bool:
     if scales is None:
         return False
     assert target.scales is not None
-    upload(target.values[row : row + len(stored.rows)], stored.values)
-    upload(target.scales.narrow(0, row // target.scale_rows, len(scales)), scales)
+    upload_soon(target.values[row : row + len(stored.rows)], stored.values)
+    upload_soon(target.scales.narrow(0, row // target.scale_rows, len(scales)), scales)
     return True
 
 

@@ -4,7 +4,7 @@ import torch
 
 from framework.quant.format import Format
 from framework.weights.source import Stored
-from framework.weights.upload import upload
+from framework.weights.upload import upload_soon
 from partita_kernels.operands import Matrix
 
 
@@ -22,7 +22,7 @@ class Unquantized(Format):
 
     def write(self, target: Matrix, row: int, stored: Stored) -> None:
         if stored.scales is None:
-            upload(target.values[row : row + len(stored.rows)], stored.values)
+            upload_soon(target.values[row : row + len(stored.rows)], stored.values)
             return
         for rows, values in stored.decoded_pieces(target.values.device, row):
             target.values[rows] = values

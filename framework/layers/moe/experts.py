@@ -10,6 +10,7 @@ from framework.layers.mlp.spec import Mlp
 from framework.layers.moe.spec import Moe
 from framework.spec.tensors import Projection
 from framework.weights.source import Source
+from framework.weights.upload import batching
 from partita_kernels.operands import Activations, Matrix
 
 
@@ -53,18 +54,21 @@ class Experts:
         return biases + sum(each._replace(bias=None).nbytes for each in matrices)
 
     def load(self, source: Source, only: Iterable[int] | None = None) -> None:
-        hidden, up_first = range(self._spec.expert_inputs), self.backend.up_first
-        for slot in range(len(self.slots)) if only is None else only:
-            mlp, offset = self.slots[slot]
-            inner = range(self._width.start + offset, self._width.stop + offset)
-            gate_up = self.gate_up.expert(slot)
-            for half, projection in enumerate(mlp.gate_up[:: -1 if up_first else 1]):
-                stored = source.matrix(projection, inner, hidden)
-                self._formats[0].write(gate_up, half * len(inner), stored)
-                _load_bias(self.gate_up, slot, half * len(inner), source, projection, inner)
-            down = self.down.expert(slot)
-            self._formats[1].write(down, 0, source.matrix(mlp.down, hidden, inner))
-            _load_bias(self.down, slot, 0, source, mlp.down, hidden)
+        with batching():
+            for slot in range(len(self.slots)) if only is None else only:
+                self._load_slot(source, slot)
+
+    def _load_slot(self, source: Source, slot: int) -> None:
+        mlp, offset = self.slots[slot]
+        hidden = range(self._spec.expert_inputs)
+        inner = range(self._width.start + offset, self._width.stop + offset)
+        gate_up = self.gate_up.expert(slot)
+        for half, projection in enumerate(mlp.gate_up[:: -1 if self.backend.up_first else 1]):
+            stored = source.matrix(projection, inner, hidden)
+            self._formats[0].write(gate_up, half * len(inner), stored)
+            _load_bias(self.gate_up, slot, half * len(inner), source, projection, inner)
+        self._formats[1].write(self.down.expert(slot), 0, source.matrix(mlp.down, hidden, inner))
+        _load_bias(self.down, slot, 0, source, mlp.down, hidden)
 
     def __call__(
         self, x: Activations, ids: Tensor, weights: Tensor, has_gaps: bool = False
