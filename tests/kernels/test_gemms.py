@@ -4,7 +4,7 @@ import torch
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.reference import dequantize, quantize
 from partita_kernels.gemm import fused, reference
-from partita_kernels.gemm.choice import dense_kernel, is_narrow_and_deep
+from partita_kernels.gemm.choice import dense_kernel
 from partita_kernels.gemm.per_head import per_head_matmul
 from partita_kernels.gemm.tile import Tiles
 from partita_kernels.moe import fused as moe
@@ -42,10 +42,11 @@ def test_a_narrow_matrix_is_read_again_for_each_token(dtype, tokens, inputs):
     assert_close(fused.linear(x, weight), expected, TOLERANCES[dtype])
 
 
-def test_a_narrow_and_deep_matrix_is_split_and_summed(dtype):
-    weight = random_matrix("plain", dtype, [47, 47], 4104)
-    x, bias = Activations(torch.randn(37, 4104).to(dtype)), torch.randn(94).to(dtype)
-    assert is_narrow_and_deep(37, weight)
+@pytest.mark.parametrize("encoding", ["plain", "int8", "fp8_group"])
+def test_a_narrow_and_deep_matrix_is_split_and_summed(dtype, encoding):
+    weight = random_matrix(encoding, dtype, [94], 6152)
+    x, bias = quantize(torch.randn(37, 6152).to(dtype), encoding), torch.randn(94).to(dtype)
+    assert dense_kernel(37, weight, "whole", has_bias=True) == "summed"
     expected = reference.linear_partials(x, weight, bias, precise=True)[:, 0]
     assert_close(fused.linear(x, weight, bias), expected, TOLERANCES[dtype])
 

@@ -13,6 +13,7 @@ from partita_kernels.gemm.choice import (
     expert_kernel,
     pipelines_by_channel,
     sharing_teams,
+    summed_kind,
 )
 from partita_kernels.gpu import current_gpu
 from partita_kernels.moe import fused as moe
@@ -83,6 +84,7 @@ def assert_matches(x, weight, kind):
         ("whole", [17024], 640),
         ("gated", [8576, 8576], 1408),
         ("gated", [17408, 17408], 768),
+        ("gated", [2240, 2240], 1408),
         ("terms", [2048], 4096),
         ("terms", [4096], 6016),
     ],
@@ -91,6 +93,24 @@ def test_stream(encoding, tokens, kind, parts, inputs):
     weight = random_matrix(encoding, torch.bfloat16, parts, inputs)
     assert dense_kernel(tokens, weight, kind) == "stream"
     assert_matches(uneven_input(tokens, inputs, encoding), weight, kind)
+
+
+@pytest.mark.parametrize(("encoding", "tokens"), [("plain", 61), ("int8", 3), ("fp8_group", 19)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1664, 3968), (128, 6528)])
+def test_too_few_rows_are_streamed_in_splits_and_summed(encoding, tokens, outputs, inputs):
+    weight = random_matrix(encoding, torch.bfloat16, [outputs], inputs)
+    assert dense_kernel(tokens, weight, "whole") == "summed"
+    assert dense_kernel(tokens, weight, summed_kind(weight, has_bias=False)) == "stream"
+    assert_matches(uneven_input(tokens, inputs, encoding), weight, "whole")
+
+
+@pytest.mark.parametrize(("tokens", "experts", "inputs"), [(2, 384, 7168), (45, 192, 3136)])
+def test_a_deep_router_is_streamed_in_float32(tokens, experts, inputs):
+    weight = random_matrix("plain", torch.bfloat16, [experts], inputs)
+    assert dense_kernel(tokens, weight, "precise") == "stream"
+    x = uneven_input(tokens, inputs, "plain")
+    found = fused.linear_partials(x, weight, precise=True).sum(1)
+    assert_close(found, x.plain.double() @ weight.values.double().T, 1e-5)
 
 
 @pytest.mark.parametrize("encoding", ["fp8_group", "int8"])
@@ -112,11 +132,11 @@ def test_teams_that_share_steps(encoding, kind, parts, inputs, tokens):
     assert all(torch.equal(result, results[at % 2]) for at, result in enumerate(results))
 
 
-@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 601), (torch.float16, 3000)])
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 470), (torch.float16, 301)])
 def test_a_gated_gemm_in_16_bits(dtype, tokens):
     weight = random_matrix("plain", dtype, [4352, 4352], 2944)
     assert dense_kernel(tokens, weight, "gated") == "pipeline"
-    assert bool(sharing_teams(tokens, weight)) == (tokens == 601)
+    assert bool(sharing_teams(tokens, weight)) == (tokens == 470)
     strided = torch.randn(tokens, 2952).to(dtype)[:, 3:2947]
     assert_matches(Activations(strided), weight, "gated")
 

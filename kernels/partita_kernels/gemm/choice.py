@@ -8,12 +8,14 @@ from partita_kernels.gpu import current_gpu
 from partita_kernels.launch import invariant
 from partita_kernels.operands import GROUP, Matrix, cdiv
 
-Kernel = Literal["vectors", "stream", "pipeline", "tiles"]
+# "summed" is a whole GEMM that runs as partials, which another launch adds up.
+Kernel = Literal["vectors", "stream", "pipeline", "tiles", "summed"]
 
 LONGEST_VECTOR_BYTES = 8192  # of a row of weights, which must fit in registers with its input
 MOST_REREAD_BYTES = 16 << 20  # from the L2 cache
 MOST_STREAMED_TOKENS, LEAST_STREAMED_BYTES = 64, 3 << 20
 STREAM_ROWS, STREAM_BYTES = 64, 128  # a tile of weights
+DEEP_BYTES, MOST_DEEP_SPLITS = 6144, 16  # of a row, for a few tiles that would be long loops
 LEAST_PIPELINED_INPUTS, LEAST_PIPELINED_PAIRS = 1024, 64  # by channel; pairs for each expert
 MOST_SHARED_BYTES = 32 << 20  # of tokens, which must stay in L2 while teams are out of step
 
@@ -55,6 +57,10 @@ def _is_narrow(weight: Matrix) -> bool:
     return len(weight.values) <= current_gpu().sms
 
 
+def _is_deep(weight: Matrix) -> bool:
+    return weight.values.shape[1] * weight.values.itemsize >= DEEP_BYTES
+
+
 def vector_splits(weight: Matrix, kind: Kind, has_bias: bool) -> int:
     """The equal parts of a row that fit in registers; 0 if there are none."""
     inputs, plain = weight.values.shape[1], weight.encoding == "plain"
@@ -73,17 +79,22 @@ def stream_of(weight: Matrix, kind: Kind) -> Stream | None:
     (height, inputs), gpu = weight.values.shape, current_gpu()
     tiles, ragged = divmod(height, STREAM_ROWS * (2 if kind == "gated" else 1))
     depth, rest = divmod(inputs * weight.values.itemsize, STREAM_BYTES)
-    usual = weight.dtype.itemsize == 2 and weight.values.nbytes >= LEAST_STREAMED_BYTES
     scaled = weight.encoding != "fp8_group" or weight.scale_rows == GROUP
-    if ragged or rest or not (gpu.gluon and usual and scaled) or kind == "precise":
+    if ragged or rest or not (gpu.gluon and weight.dtype.itemsize == 2 and scaled):
+        return None
+    if kind == "precise":  # such as a router
+        splits = cdiv(depth, 2 * cdiv(depth, 2 * MOST_DEEP_SPLITS))
+        return Stream(1, splits) if _is_deep(weight) and tiles * splits <= gpu.sms else None
+    if weight.values.nbytes < LEAST_STREAMED_BYTES:
         return None
     # The next kernel reads every partial, so only a matrix of few rows gets more than two.
     most_splits = min(4 if tiles <= gpu.sms // 4 else 2, depth // 8) if kind == "terms" else 1
+    least_programs = gpu.sms // (4 if kind == "gated" else 3)  # a gated GEMM cannot be split
     fitting = [
         Stream(groups, splits)
         for groups in (1, 2, 3)
         for splits in range(1, max(1, most_splits) + 1)
-        if gpu.sms // 3 <= cdiv(tiles, groups) * splits <= gpu.sms
+        if least_programs <= cdiv(tiles, groups) * splits <= gpu.sms
     ]
     return min(fitting, key=lambda each: (each.groups / each.splits, each.splits), default=None)
 
@@ -113,8 +124,10 @@ def sharing_teams(tokens: int, weight: Matrix) -> int:
 
 
 def _fills_the_pipeline(tokens: int, weight: Matrix, kind: Kind) -> bool:
-    if weight.encoding == "plain":  # cuBLAS is as fast, unless it leaves an activation to launch
-        enough = kind == "gated" and tokens > 2 * GROUP
+    if weight.encoding == "plain":
+        # cuBLAS is as fast, unless it leaves an activation to launch. More tokens take the tiles,
+        # which are 2% faster a step once the GPU is at its power limit.
+        enough = kind == "gated" and 2 * GROUP < tokens <= 4 * GROUP
     else:
         enough = kind != "precise" and tokens > GROUP
     if not (enough and (_suits_blocks(weight) or _suits_channels(weight, kind != "gated"))):
@@ -123,6 +136,13 @@ def _fills_the_pipeline(tokens: int, weight: Matrix, kind: Kind) -> bool:
     waves = cdiv(units, sms)
     least = 0.5 if waves == 1 and tokens > 2 * GROUP else 0.66
     return units >= waves * sms * least or sharing_teams(tokens, weight) > 0
+
+
+def summed_kind(weight: Matrix, has_bias: bool) -> Kind | None:
+    """The partials for a whole GEMM of few tokens that has too few rows to fill the GPU."""
+    if _is_narrow(weight) and _is_deep(weight):
+        return "precise"
+    return "terms" if not has_bias and stream_of(weight, "terms") else None
 
 
 def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False) -> Kernel:
@@ -134,18 +154,12 @@ def dense_kernel(tokens: int, weight: Matrix, kind: Kind, has_bias: bool = False
     few = tokens <= MOST_STREAMED_TOKENS
     if (tokens == 1 or (again and few)) and vector_splits(weight, kind, has_bias):
         return "vectors"
-    if has_bias:
-        return "tiles"
-    if few:
-        return "stream" if stream_of(weight, kind) else "tiles"
-    return "pipeline" if _fills_the_pipeline(tokens, weight, kind) else "tiles"
-
-
-def is_narrow_and_deep(tokens: int, weight: Matrix) -> bool:
-    """Whether a whole GEMM would be a handful of long loops, and is better split and summed."""
-    deep = weight.values.shape[1] >= 4096 and weight.encoding == "plain"
-    few = tokens <= MOST_STREAMED_TOKENS and not invariant()
-    return _is_narrow(weight) and deep and few and dense_kernel(tokens, weight, "whole") == "tiles"
+    if few and not has_bias and stream_of(weight, kind):
+        return "stream"
+    if few and kind == "whole" and summed_kind(weight, has_bias):
+        return "summed"
+    piped = not (few or has_bias) and _fills_the_pipeline(tokens, weight, kind)
+    return "pipeline" if piped else "tiles"
 
 
 def expert_kernel(tokens: int, choices: int, weight: Matrix, gated: bool) -> Kernel:

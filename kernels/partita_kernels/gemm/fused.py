@@ -7,7 +7,7 @@ from partita_kernels.activation.fused import gated
 from partita_kernels.activation.reference import halves
 from partita_kernels.activation_quant.fused import quantize
 from partita_kernels.gemm import reference
-from partita_kernels.gemm.choice import dense_kernel, is_narrow_and_deep, stream_of, vector_splits
+from partita_kernels.gemm.choice import dense_kernel, stream_of, summed_kind, vector_splits
 from partita_kernels.gemm.tile import Tiles, prepare, tile_matmul, tile_order
 from partita_kernels.gemm.tiling import Kind, dense_tiles, invariant_tiles
 from partita_kernels.gemm.vector import vector_matmul
@@ -104,6 +104,10 @@ def _multiply(
     if kernel == "vectors":
         splits = vector_splits(weight, kind, bias is not None)
         return vector_matmul(x, weight, bias, activation, precise, splits)
+    if kernel == "summed":
+        precise = summed_kind(weight, bias is not None) == "precise"
+        partials = linear_partials(x, weight, bias, precise=precise)
+        return sum_partials(partials, weight.dtype)[:, None]
     if x.codes is None:
         x = quantize(x.operand("plain"), weight.encoding)
     if kernel != "tiles" and weight.encoding == "plain":
@@ -134,8 +138,6 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    if is_narrow_and_deep(x.tokens, weight):
-        return sum_partials(linear_partials(x, weight, bias, precise=True), weight.dtype)
     partials = _multiply(x, weight, bias, "whole")
     return reference.linear(x, weight, bias) if partials is None else partials[:, 0]
 
