@@ -1,6 +1,7 @@
 """Both backends against attention written out plainly, over scattered pages among NaN."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -295,6 +296,25 @@ def test_latent(device, dtype, module, spans, heads, page_size):
     check_latent(dtype, module, spans, heads, page_size, widths)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "heads", "page_size", "widths"),
+    [
+        (torch.bfloat16, 16, 64, (512, 128, 64)),
+        (torch.bfloat16, 5, 16, (256, 64, 64)),
+        (torch.float16, 40, 128, (512, 128, 64)),
+        (torch.bfloat16, 72, 64, (512, 128, 64)),
+    ],
+)
+def test_more_latent_work_than_programs(dtype, heads, page_size, widths):
+    alone = [(17 * index, 1, 0) for index in range(90)]
+    sharing = [(1300 + 7 * index, 1, 1280 * (index % 7 > 0)) for index in range(70)]
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        check_latent(dtype, paged, alone + sharing, heads, page_size, widths)
+        check_latent(dtype, paged, [*sharing, (2001, 131, 0)], heads, page_size, widths)
+
+
 @pytest.mark.parametrize("module", [paged, invariant])
 def test_latent_heads_of_any_size(device, dtype, module):
     check_latent(dtype, module, MIXED, 3, 64, (72, 20, 6))
@@ -313,7 +333,7 @@ def test_heads_are_expanded_in_groups(device, dtype):
 
 def check_latent(dtype, module, spans, heads, page_size, widths, max_len=0):
     latent, plain, rotated = widths
-    attention_shape = geometry_of(dtype, heads, 1, latent, page_size, True)
+    attention_shape = geometry_of(dtype, heads, 1, latent, page_size, True, max(8, len(spans)))
     attention_shape = replace(attention_shape, plain_dim=plain, rope_dim=rotated, value_dim=plain)
     scene = Scene(spans, replace(attention_shape, max_len=max_len), latent + rotated)
     queries = scene.random(scene.live, heads, plain + rotated)
@@ -348,8 +368,9 @@ def test_f25_slots_past_32_bits(module, writer):
     st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 5000)), max_size=40),
     st.lists(st.tuples(st.integers(0, 9000), st.integers(2, 300)), max_size=4),
     st.sampled_from([(16, 8, False), (7, 1, False), (32, 4, False), (16, 1, True), (128, 1, True)]),
+    st.booleans(),
 )
-def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, heads):
+def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, heads, pipelined):
     prefills = sorted(prefills, key=lambda span: span[0] == 0)
     assume(decodes or prefills)
     starts, counts = np.array([(start, 1) for start, _ in decodes] + prefills).T
@@ -362,7 +383,8 @@ def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, hea
         torch.bfloat16, *heads[:2], 128, 16, heads[2], max_sequences=len(rows)
     )
     backend, shape = paged.Backend(attention_shape), StepShape(int(counts.sum()), bool(prefills))
-    words = np.full(backend.words(shape), 12345, np.int32)
+    with patch.object(tiling, "_pipelines_latents", lambda _: pipelined):
+        words = np.full(backend.words(shape), 12345, np.int32)
     backend.plan(shape, sequences, words)
     layout = backend._layout(shape)
     lists = layout.lists(words)
@@ -379,3 +401,13 @@ def test_work_items_cover_each_key_once_within_their_room(decodes, prefills, hea
         assert all(
             end <= min(shared[own + 1 : row + 1], default=end) for *_, own, _, end, _ in mine
         )
+
+
+@pytest.mark.parametrize(("decodes", "keys"), [(8, 30_000), (5, 9000), (33, 1100), (48, 3072)])
+def test_programs_that_fill_an_sm_get_one_long_piece_each(monkeypatch, decodes, keys):
+    monkeypatch.setattr(tiling, "_pipelines_latents", lambda _: True)
+    backend = paged.Backend(geometry_of(torch.bfloat16, 16, 1, 512, 64, True, decodes))
+    shape, order = StepShape(decodes, mixed=False), np.arange(decodes)
+    words = np.zeros(backend.words(shape), np.int32)
+    backend.plan(shape, Sequences(order, 0 * order + keys, 0 * order + 1, order, decodes), words)
+    assert 66 < backend._layout(shape).lists(words).narrow[:, 1].sum() <= 132

@@ -345,6 +345,39 @@ def test_pipelined_attention_takes_windows_sinks_and_an_fp8_cache():
     assert exposed == []
 
 
+def compile_pipelined_latents():
+    from partita_kernels.attention import paged
+    from partita_kernels.attention.interface import AttentionShape, SoftmaxParams, StepShape
+    from partita_kernels.compiling import compile_for
+    from partita_kernels.launch import precompiling
+
+    compile_for(STAND_INS[90])
+    sizes = {"heads": 16, "kv_heads": 1, "head_dim": 512, "page_size": 64, "max_sequences": 64}
+    backend = paged.Backend(AttentionShape(**sizes, latent=True, loose=True, dtype=torch.bfloat16))
+    with torch.device("meta"), precompiling() as kernels:
+        for tokens in (4, 64):
+            shape = StepShape(tokens, mixed=False)
+            lists = (
+                torch.empty(size, dtype=torch.int32)
+                for size in (backend.words(shape), tokens, (4, 9))
+            )
+            plain, rotated, cache, up = (
+                torch.empty(size, dtype=torch.bfloat16)
+                for size in ((tokens, 16, 128), (tokens, 16, 64), (9, 1, 64, 576), (16, 256, 512))
+            )
+            softmax = SoftmaxParams(0.1, sinks=torch.empty(16))
+            backend.bind(shape, *lists).attend_latent(plain, rotated, None, cache, up, softmax)
+    shared = [kernel.metadata.shared for kernel in kernels if kernel.name == "pipelined_latent"]
+    return shared, exposed_barriers(kernels)
+
+
+@without_a_gpu
+def test_pipelined_latents_fit_and_keep_their_barriers_apart():
+    shared, exposed = in_compiling_process(compile_pipelined_latents)
+    assert len(shared) == 2 and max(shared) <= 227 * 1024
+    assert exposed == []
+
+
 def compile_sparse_attention(sm, *variants):
     """At DeepSeek V3.2's sizes. A variant is a dtype, the cache's, and the heads of a rank."""
     from partita_kernels.attention import sparse
@@ -366,7 +399,8 @@ def compile_sparse_attention(sm, *variants):
         asked = empty(tokens, 64, 128), torch.empty(tokens, 1, 64), angles, keys, lookup
         slots = fused.slots_of(fused.choose(*asked, top_k=2048, interleaved=False), lookup)
         sizes = {"heads": heads, "kv_heads": 1, "head_dim": 512, "page_size": 64, "top_k": 2048}
-        backend = sparse.Backend(AttentionShape(**sizes, latent=True, max_sequences=8, dtype=dtype))
+        sizes |= {"max_sequences": 8, "fp8": cached != dtype}
+        backend = sparse.Backend(AttentionShape(**sizes, latent=True, dtype=dtype))
         shape = StepShape(tokens, mixed=tokens > 8)
         work = backend.bind(shape, empty(backend.words(shape), dtype=torch.int32), rows, slots)
         queries = empty(tokens, heads, 128), empty(tokens, heads, 64)

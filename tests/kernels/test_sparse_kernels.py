@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from partita_kernels.attention import sparse, sparse_reference
+from partita_kernels.attention import sparse, sparse_reference, tiling
 from partita_kernels.attention.interface import AttentionShape, Sequences, SoftmaxParams, StepShape
 from partita_kernels.indexer import fused, reference
 from partita_kernels.indexer.check import share_missed
@@ -111,8 +111,13 @@ def test_the_choice_at_the_published_sizes(where, tokens, heads):
     ],
 )
 @pytest.mark.parametrize("sinks", [False, True], ids=["plain", "sinks"])
-def test_attention_reads_only_the_chosen_keys(device, dtype, backend, tokens, mixed, sinks):
-    top_k, heads, latent, rope, plain_dim, value_dim = 70, 5, 40, 12, 24, 20
+@pytest.mark.parametrize(("heads", "latent", "rope"), [(5, 40, 12), (16, 512, 64)])
+def test_attention_reads_only_the_chosen_keys(
+    device, dtype, backend, tokens, mixed, sinks, heads, latent, rope
+):
+    if latent > 40 and device.type == "cpu":
+        pytest.skip("too slow to interpret")
+    top_k, plain_dim, value_dim = 70, 24, 20
     # Three decodes, a prefill that passes top_k, and a fresh one.
     starts, counts = np.array([500, 3, 69, 66, 0]), np.array([1, 1, 1, 7, 14])
     starts, counts = (starts, counts) if mixed else (starts[:3], counts[:3])
@@ -146,3 +151,13 @@ def test_attention_reads_only_the_chosen_keys(device, dtype, backend, tokens, mi
         for each in (ours, sparse_reference.Backend(shape))
     )
     assert_close(found, expected, 2 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("heads", [16, 128])
+def test_invariant_attention_has_one_tile_for_every_step(monkeypatch, heads, pipelined):
+    monkeypatch.setattr(tiling, "_pipelines_latents", lambda _: pipelined)
+    sizes = {"heads": heads, "kv_heads": 1, "head_dim": 512, "page_size": 64, "top_k": 2048}
+    shape = AttentionShape(**sizes, latent=True, max_sequences=8, dtype=torch.bfloat16)
+    steps = [StepShape(tokens, mixed) for tokens in (1, 4, 9, 600, 4096) for mixed in (False, True)]
+    assert len({sparse.InvariantBackend(shape)._layout(step).narrow for step in steps}) == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from framework.runner.graphs import Buckets
+from partita_kernels.attention import tiling
 from partita_kernels.attention.interface import AttentionShape, StepShape
 from partita_kernels.attention.paged import Backend
 
@@ -19,9 +20,11 @@ from partita_kernels.attention.paged import Backend
         (8, 8, 256, False),
     ],
 )
+@pytest.mark.parametrize("pipelined", [False, True])
 def test_no_step_needs_more_room_than_was_made(
-    sequences, tokens, heads, kv_heads, head_dim, latent
+    monkeypatch, sequences, tokens, heads, kv_heads, head_dim, latent, pipelined
 ):
+    monkeypatch.setattr(tiling, "_pipelines_latents", lambda _: pipelined)
     backend = Backend(
         AttentionShape(
             heads=heads,

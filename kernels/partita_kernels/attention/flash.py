@@ -442,6 +442,14 @@ def flash(
         tensors = (queries, rope_queries, *cached, softmax.sinks, *results)
         return launch(hopper.pipelined_flash, grid, *tensors, *rest, num_warps=4)
 
+    if tiles.pipelined and plain and keys.values is None and not softmax.window:
+        from partita_kernels.attention.hopper_latent import most_registers, pipelined_latent
+
+        grid = (min(programs, current_gpu().sms),)
+        tensors = (queries, rope_queries, *keys[:2], softmax.sinks, *results[:2], *parts)
+        arguments, registers = (*tensors, len(items.table), *rest), most_registers(tiles.rows)
+        return launch(pipelined_latent, grid, *arguments, num_warps=4, maxnreg=registers)
+
     def operand(matrix: Tensor | None, width: int) -> Any:
         described = tma and matrix is not None
         return TensorDescriptor.from_tensor(matrix, [tiles.keys, width]) if described else matrix

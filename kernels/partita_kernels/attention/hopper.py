@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
+from partita_kernels.attention.hopper_rows import program_at, rows_of
 from partita_kernels.attention.items import RESUME, load_item
 from partita_kernels.gluon import barriers, thread_barrier, tma_load
 from partita_kernels.launch import await_inputs
@@ -48,16 +49,9 @@ def _memory_layout(columns: int) -> Any:
 
 
 @gluon.jit
-def _program(turn: gl.tensor) -> gl.tensor:
-    """Items come longest first, so going back and forth over them evens out the work."""
-    own, width = gl.program_id(0), gl.num_programs(0)
-    return turn * width + gl.where(turn % 2 == 0, own, width - 1 - own)
-
-
-@gluon.jit
 def _turns(programs: gl.tensor) -> gl.tensor:
     full = programs // gl.num_programs(0)
-    return full + (_program(full) < programs).to(gl.int32)
+    return full + (program_at(full) < programs).to(gl.int32)
 
 
 @gluon.jit
@@ -69,8 +63,8 @@ def _copy_keys(
     keys, rope_keys, values, page_table, row_pages = sources
     copied = 0
     for turn in range(_turns(programs)):
-        _, _, row, begin, end, _ = load_item(items, _program(turn), V)
-        kv_head = _program(turn) % V.blocks // (V.blocks // V.kv_heads)
+        _, _, row, begin, end, _ = load_item(items, program_at(turn), V)
+        kv_head = program_at(turn) % V.blocks // (V.blocks // V.kv_heads)
         pages, tiles = page_table + row.to(gl.int64) * row_pages, gl.cdiv(end - begin, V.keys)
         start = begin + (tiles - 1) * V.keys
         page = gl.load(pages + start // V.page) if V.page > 0 else 0
@@ -148,14 +142,8 @@ def _free_tile(ring: gl.tuple, taken: gl.tensor) -> None:
 def _rows(
     item: gl.tuple, block: gl.tensor, HALF: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
-    """Each row's token and head, and whether it exists."""
-    GROUP: gl.constexpr = V.heads // V.kv_heads
-    BLOCKS: gl.constexpr = V.blocks // V.kv_heads
     lanes = HALF * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
-    member = block % BLOCKS * V.tile_heads + lanes % V.tile_heads
-    live = (lanes // V.tile_heads < item[1]) & (member < GROUP)
-    tokens = item[0] + gl.minimum(lanes // V.tile_heads, item[1] - 1)
-    return tokens.to(gl.int64), block // BLOCKS * GROUP + member, live
+    return rows_of(item, block, lanes, V)
 
 
 @gluon.jit
@@ -302,12 +290,12 @@ def _attend(
     taken = 0
     if programs == 0:
         return
-    ahead = gl.minimum(_program(0), programs - 1)
+    ahead = gl.minimum(program_at(0), programs - 1)
     following = load_item(items, ahead, V)
     next_queries = _load_queries(queries, following, ahead % V.blocks, HALF, V)
     for turn in range(_turns(programs)):
         item, block = following, ahead % V.blocks
-        ahead = gl.minimum(_program(turn + 1), programs - 1)
+        ahead = gl.minimum(program_at(turn + 1), programs - 1)
         following = load_item(items, ahead, V)
         first, count, _, begin, end, part = item
         q = (

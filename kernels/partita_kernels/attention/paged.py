@@ -60,14 +60,14 @@ class _Layout:
 
         def cut(tiles: Tiles, programs: int, least: int) -> Cut:
             pieces = max(1, programs // (attention_shape.kv_heads * cdiv(group, tiles.rows)))
-            return Cut(
-                tiles.tokens(group), pieces, max(tiling.narrow.keys, tiling.wide.keys), least
-            )
+            grain = max(tiling.narrow.keys, tiling.wide.keys)
+            return Cut(tiles.tokens(group), pieces, grain, least, one_wave=tiles.pipelined)
 
         self.loose = attention_shape.loose
         self.narrow = cut(tiling.narrow, tiling.narrow_programs, tiling.narrow.keys)
         self.wide = cut(tiling.wide, tiling.wide_programs, WIDE_PIECE_KEYS)
         self.shares_widely = tiling.wide_prefixes
+        self.shares = self.shares_widely or not latent or self.narrow.tile_tokens > 1
         self.has_wide = shape.mixed or self.shares_widely
         self.splits_prefills = shape.mixed and shape.tokens <= SPLIT_PREFILL_TOKENS
         sequences = min(shape.tokens, attention_shape.max_sequences)
@@ -89,7 +89,7 @@ class _Layout:
         self._sections = Sections(
             *[(1,)] * 4,
             (merged + 1,),
-            (self.narrow.pieces + sequences + (0 if latent else sequences // 2), fields),
+            (self.narrow.pieces + sequences + sequences // 2, fields),
             ((self.wide.pieces + tiles(self.wide.tile_tokens)) * self.has_wide, fields),
             (tiles(tiling.new.rows) * expands, fields),
             ((sequences + self.usual_expansion) * expands, fields),
@@ -128,7 +128,7 @@ class Backend:
     def plan(self, shape: StepShape, sequences: Sequences, buffer: np.ndarray) -> None:
         layout = self._layout(shape)
         lists = layout.lists(buffer)
-        if self._latent and not layout.shares_widely:
+        if not layout.shares:
             sequences = sequences._replace(shared=None)
         narrow, shared = decode_spans(
             sequences, layout.wide if layout.shares_widely else layout.narrow, self._window

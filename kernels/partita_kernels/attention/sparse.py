@@ -45,7 +45,8 @@ class _Layout:
         tiling, heads = choose_tiling(attention_shape, shape), attention_shape.heads
         self.narrow, self.wide, tokens = tiling.narrow, tiling.wide, shape.tokens
         self.narrow_usual = max(1, tiling.narrow_programs // cdiv(heads, self.narrow.rows))
-        self.cut = Cut(1, self.narrow_usual, self.narrow.keys, self.narrow.keys)
+        keys = self.narrow.keys
+        self.cut = Cut(1, self.narrow_usual, keys, keys, one_wave=self.narrow.pipelined)
         self.splits = tokens <= SPLIT_PREFILL_TOKENS and not invariant
         self.wide_tokens = self.wide.tokens(heads)
         self.has_wide = shape.mixed and self.wide_tokens > 1 and not invariant

@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
     stages: int
     peel: bool = False  # a loop without masks for the keys that the first query sees
     tma: bool = False
-    pipelined: bool = False  # run `hopper.py` where it can; no item may be a numbered part
+    pipelined: bool = False  # run `hopper.py` or `hopper_latent.py` where it can
 
     def tokens(self, group: int) -> int:
         """Tokens in one item, when `group` query heads share a key head."""
@@ -91,19 +91,35 @@ def choose_tiling(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
     )
 
 
+def _pipelines_latents(attention_shape: AttentionShape) -> bool:
+    usual = attention_shape.head_dim in (256, 512) and attention_shape.rope_dim == 64
+    in_16_bits = attention_shape.dtype.itemsize == 2 and not attention_shape.fp8
+    return current_gpu().gluon and usual and in_16_bits
+
+
+def _for_latents(attention_shape: AttentionShape, tokens: int, new: Tiles) -> Tiling:
+    """Under `top_k`, no step's size may change the narrow tiles, or a token's bits would."""
+    gpu, heads, dense = current_gpu(), attention_shape.heads, attention_shape.top_k is None
+    usual = _expanded_widths(attention_shape)[:2] == (192, 128)
+    if gpu.gluon and usual and tokens >= LEAST_EXPANDING:
+        new = Tiles(128, 64, 8, 3, peel=True, tma=True, pipelined=True)
+    wide = Tiles(64, 64, 8, 2)
+    alone = dense and tokens == 1 and heads <= 16  # the pipeline takes 1 us longer to start
+    if _pipelines_latents(attention_shape) and not alone:
+        wide = wide._replace(pipelined=True)
+        # Half the rows start sooner, but many decodes would read a shared prefix more often.
+        halved = heads <= 32 and not (dense and tokens > 8)
+        return Tiling(wide._replace(rows=32) if halved else wide, wide, new, gpu.sms, gpu.sms)
+    narrow = wide if heads >= 64 else Tiles(16, 64, 4, 2)
+    return Tiling(narrow, wide, new, 2 * gpu.sms, max(1, gpu.sms - 16), tokens > 8)
+
+
 def _preferred(attention_shape: AttentionShape, shape: StepShape) -> Tiling:
     gpu, long = current_gpu(), shape.tokens > 2048
     prefill = Tiles(64, 64, 4, 2, peel=True, tma=True)
     if attention_shape.latent:
-        wide, new = Tiles(64, 64, 8, 2), Tiles(128, 64, 8, 3, peel=True) if long else prefill
-        usual = _expanded_widths(attention_shape)[:2] == (192, 128)
-        if gpu.gluon and usual and shape.tokens >= LEAST_EXPANDING:
-            new = Tiles(128, 64, 8, 3, peel=True, tma=True, pipelined=True)
-        narrow = wide if attention_shape.heads >= 64 else Tiles(16, 64, 4, 2)
-        programs = 2 * gpu.sms
-        if gpu.sm == 90 and narrow != wide and shape.tokens > 4:  # one program fills an SM
-            narrow, programs = Tiles(16, 32, 4, 5), gpu.sms
-        return Tiling(narrow, wide, new, programs, max(1, gpu.sms - 16), shape.tokens > 8)
+        new = Tiles(128, 64, 8, 3, peel=True) if long else prefill
+        return _for_latents(attention_shape, shape.tokens, new)
     whole = shape.tokens > SPLIT_PREFILL_TOKENS
     pipelined = gpu.gluon and attention_shape.head_dim in (64, 128) and whole
     if 128 < attention_shape.head_dim <= 256:

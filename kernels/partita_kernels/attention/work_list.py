@@ -18,6 +18,7 @@ class Cut(NamedTuple):
     pieces: int  # cutting the keys adds at most this many items
     grain: int  # cuts fall at multiples of this
     least: int  # keys in a piece, about
+    one_wave: bool = False  # there are as many programs as pieces, and each has an SM
 
 
 class Spans(NamedTuple):
@@ -131,7 +132,13 @@ def write_items(spans: Spans, table: np.ndarray) -> int:
 def count_pieces(spans: Spans, cut: Cut) -> np.ndarray:
     lengths = spans.ends - spans.begins
     longest = max(cut.least, cdiv(int(lengths.sum()), cut.pieces * cut.grain) * cut.grain)
-    return (lengths + (longest - 1)) // longest
+    if not cut.one_wave:
+        return (lengths + (longest - 1)) // longest
+    # One long piece too many would double the time. Take the first limit that makes few enough.
+    limits = longest + cut.grain * (np.arange(12)[:, None] * max(16, longest // cut.grain) // 16)
+    pieces = (lengths + (limits - 1)) // limits
+    long_ones = (pieces * (3 * lengths > limits)).sum(1)
+    return pieces[np.argmax(long_ones <= cut.pieces)]
 
 
 def number_parts(spans: Spans, pieces: np.ndarray, first_parts: np.ndarray) -> np.ndarray:
