@@ -97,7 +97,14 @@ def test_sound_folders_fit(tmp_path, capsys):
         (
             "hardware=b200 model=deepseek_lite quant=none",
             "3.6",
-            ["attention is off: .*sm_100"],
+            ["attention is off: .*sm_100", "latent space is off: .*sm_100"],
+        ),
+        ("hardware=h100 model=deepseek_lite quant=none", "3.6", []),
+        ("hardware=h100 model=deepseek_lite quant=none cache.dtype=fp8", "3.6", ["16-bit cache"]),
+        (
+            "hardware=h100 model=deepseek_lite quant=none model.config_overrides.kv_lora_rank=384",
+            "3.6",
+            ["latent space is off: .*not 384 and 64"],
         ),
         ("hardware=h100 attention=torch", "3.6", ["attention kernels are off", "graphs are off"]),
     ],
