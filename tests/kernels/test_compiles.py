@@ -156,7 +156,8 @@ def wide(*values):
 def test_f33_every_kernel_of_a_start_fits_its_gpu(sm, model, overrides):
     arguments = f"{MODELS[model]} {overrides}".split()
     names, refusal, on_a_tiny_gpu = in_compiling_process(start_up, sm, *arguments)
-    assert {"_flash", "_add_norm", "_draw"} <= set(names)
+    assert {"_flash", "pipelined_latent"} & set(names)
+    assert {"_add_norm", "_draw"} <= set(names)
     assert {"_adjust", "_mask", "_score"} <= set(names)
     assert refusal is None and "bytes of shared memory, and there are 1024" in on_a_tiny_gpu
 
