@@ -36,6 +36,15 @@ def barriers(SIZE: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
     return made
 
 
+@gluon.jit
+def shared_tiles(
+    KIND: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.tensor:
+    """COUNT tiles in shared memory, laid out as the tensor cores read them."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], KIND)
+    return gl.allocate_shared_memory(KIND, [COUNT, ROWS, COLUMNS], LAYOUT)
+
+
 @functools.cache
 def _shared_layout(dtype: torch.dtype, *block: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout.get_default_for(list(block), _TYPES[dtype])

@@ -156,7 +156,7 @@ def wide(*values):
 def test_f33_every_kernel_of_a_start_fits_its_gpu(sm, model, overrides):
     arguments = f"{MODELS[model]} {overrides}".split()
     names, refusal, on_a_tiny_gpu = in_compiling_process(start_up, sm, *arguments)
-    assert {"_flash", "pipelined_latent"} & set(names)
+    assert {"tiled_flash", "pipelined_latent"} & set(names)
     assert {"_add_norm", "_draw"} <= set(names)
     assert {"_adjust", "_mask", "_score"} <= set(names)
     assert refusal is None and "bytes of shared memory, and there are 1024" in on_a_tiny_gpu
@@ -307,6 +307,11 @@ def test_the_pipelines_by_channel_and_for_four_bits_fit_and_keep_their_barriers_
     assert refusal is None and exposed == []
 
 
+def empty_work(backend, shape):
+    sizes = backend.words(shape), shape.tokens, (4, 9)
+    return backend.bind(shape, *(torch.empty(size, dtype=torch.int32) for size in sizes))
+
+
 def compile_pipelined_attention():
     from partita_kernels.attention import paged
     from partita_kernels.attention.interface import AttentionShape, SoftmaxParams, StepShape
@@ -325,16 +330,12 @@ def compile_pipelined_attention():
             backend = paged.Backend(
                 AttentionShape(**sizes, latent=False, max_sequences=4, dtype=dtype)
             )
-            lists = (
-                torch.empty(size, dtype=torch.int32)
-                for size in (backend.words(shape), 2048, (4, 9))
-            )
             queries, cache = (
                 torch.empty(2048, 16, dim, dtype=dtype),
                 torch.empty(2, 9, 2, 64, dim, dtype=cached),
             )
             softmax = SoftmaxParams(0.1, window, sinks=sinks)
-            backend.bind(shape, *lists).attend(queries, *cache, softmax, "plain")
+            empty_work(backend, shape).attend(queries, *cache, softmax, "plain")
     shared = [kernel.metadata.shared for kernel in kernels if kernel.name == "pipelined_flash"]
     return shared, exposed_barriers(kernels)
 
@@ -358,16 +359,12 @@ def compile_pipelined_latents():
     with torch.device("meta"), precompiling() as kernels:
         for tokens in (4, 64):
             shape = StepShape(tokens, mixed=False)
-            lists = (
-                torch.empty(size, dtype=torch.int32)
-                for size in (backend.words(shape), tokens, (4, 9))
-            )
             plain, rotated, cache, up = (
                 torch.empty(size, dtype=torch.bfloat16)
                 for size in ((tokens, 16, 128), (tokens, 16, 64), (9, 1, 64, 576), (16, 256, 512))
             )
             softmax = SoftmaxParams(0.1, sinks=torch.empty(16))
-            backend.bind(shape, *lists).attend_latent(plain, rotated, None, cache, up, softmax)
+            empty_work(backend, shape).attend_latent(plain, rotated, None, cache, up, softmax)
     shared = [kernel.metadata.shared for kernel in kernels if kernel.name == "pipelined_latent"]
     return shared, exposed_barriers(kernels)
 
@@ -422,7 +419,7 @@ def test_sparse_attention_fits_its_gpu(sm):
     variants = ["bfloat16,bfloat16,16", "bfloat16,float8_e4m3fn,128"][: 1 + (sm >= 89)]
     names, refusal = in_compiling_process(compile_sparse_attention, sm, *variants)
     assert refusal is None
-    assert {"_store_index_keys", "_shortlist", "_merge_shortlists", "_flash"} <= set(names)
+    assert {"_store_index_keys", "_shortlist", "_merge_shortlists", "tiled_flash"} <= set(names)
 
 
 def compile_block_sparse(sm, *variants):

@@ -142,7 +142,7 @@ def test_no_step_reads_the_device_or_is_left_out_of_graphs(deterministic):
     overrides = f"model=glm5_3 model.config_overrides={small} deterministic={deterministic}"
     plan = planned(f"{overrides} hardware=h100 model.weights=random").plan
     names = launched_in_graphs(plan)
-    assert {"_shortlist", "_merge_shortlists", "_chosen_slots", "_flash"} < names
+    assert {"_shortlist", "_merge_shortlists", "_chosen_slots", "tiled_flash"} < names
     assert ("_merge" in names) == (deterministic == "false")
 
 

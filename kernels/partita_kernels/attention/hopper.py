@@ -1,4 +1,4 @@
-"""Long prefills on Hopper: `flash.py`'s kernel with its pipeline written out, in Triton's Gluon.
+"""Long prefills on Hopper: `tiled.py`'s kernel with its pipeline written out, in Triton's Gluon.
 
 One warp copies keys and values into a ring of buffers. Two groups of four warps take 64 query
 rows each, and start a tile's scores before they weigh the tile before it, so that the softmax
@@ -6,7 +6,6 @@ runs under the GEMMs. It takes items that are not cut into parts, with no chunks
 An FP8 cache arrives in smaller rings, from which four copying warps widen it to float16.
 """
 
-import math
 from typing import Any
 
 from triton.experimental import gluon
@@ -21,11 +20,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from partita_kernels.activation_quant.fused import SMALLEST_AMAX
 from partita_kernels.attention.hopper_rows import program_at, rows_of
 from partita_kernels.attention.items import RESUME, load_item
-from partita_kernels.gluon import barriers, thread_barrier, tma_load
+from partita_kernels.attention.tiled import INF, LOG2_E
+from partita_kernels.gluon import barriers, shared_tiles, thread_barrier, tma_load
 from partita_kernels.launch import await_inputs
 
-INF = gl.constexpr(float("inf"))
-LOG2_E = gl.constexpr(math.log2(math.e))
 GROUP_ROWS, STAGES, FP8_STAGES = gl.constexpr(64), gl.constexpr(4), gl.constexpr(3)
 # A row keeps its maximum until a score passes it by this much, so the sums seldom need scaling.
 # Weights then reach 2^8, which float16 holds.
@@ -398,8 +396,7 @@ def _buffers(
     KIND: gl.constexpr, SIZE: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
     """SIZE buffers, and the barriers that say when each is full."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([V.keys, DIM], KIND)
-    return gl.allocate_shared_memory(KIND, [SIZE, V.keys, DIM], LAYOUT), barriers(SIZE, 1)
+    return shared_tiles(KIND, SIZE, V.keys, DIM), barriers(SIZE, 1)
 
 
 @gluon.jit
@@ -409,7 +406,7 @@ def _ring(KIND: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     return tiles, full, barriers(STAGES, 2)
 
 
-# The arguments are those of `flash._flash`. Grid: at most one program for each SM.
+# The arguments are those of `tiled_flash`. Grid: at most one program for each SM.
 @gluon.jit(do_not_specialize=["row_pages"])
 def pipelined_flash(
     queries: gl.tensor,

@@ -1,11 +1,10 @@
-"""MLA in the latent space on Hopper: `flash.py`'s kernel with its pipeline written out, in Gluon.
+"""MLA in the latent space on Hopper: `tiled.py`'s kernel with its pipeline written out, in Gluon.
 
 Four warps gather the keys, from pages of any size. Two groups of four warps take half of a tile's
 rows each. Their products are transposed, with keys or channels along the tensor cores' 64 rows, so
 a decode of few heads needs only one group.
 """
 
-import math
 from typing import Any
 
 from triton.experimental import gluon
@@ -20,11 +19,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from partita_kernels.attention.hopper_rows import program_at, rows_of
 from partita_kernels.attention.items import load_item
-from partita_kernels.gluon import async_load, barriers, thread_barrier
+from partita_kernels.attention.tiled import INF, LOG2_E
+from partita_kernels.gluon import async_load, barriers, shared_tiles, thread_barrier
 from partita_kernels.launch import await_inputs
 
-INF = gl.constexpr(float("inf"))
-LOG2_E = gl.constexpr(math.log2(math.e))
 STAGES = gl.constexpr(2)  # with the queries, these fill the shared memory
 COPY_REGISTERS = 56
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # of copies
@@ -236,18 +234,12 @@ def _attend(
 
 
 @gluon.jit
-def _tiles(KIND: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> Any:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, DIM], KIND)
-    return gl.allocate_shared_memory(KIND, [COUNT, ROWS, DIM], LAYOUT)
-
-
-@gluon.jit
 def _buffers(KIND: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, V: gl.constexpr) -> Any:
     """For the main part of keys or queries, and for their rope part."""
-    return _tiles(KIND, COUNT, ROWS, V.key_dim), _tiles(KIND, COUNT, ROWS, V.rope_dim)
+    return shared_tiles(KIND, COUNT, ROWS, V.key_dim), shared_tiles(KIND, COUNT, ROWS, V.rope_dim)
 
 
-# The arguments are those of `flash._flash`, with the list's length as `most`.
+# The arguments are those of `tiled_flash`, with the list's length as `most`.
 # Grid: at most one program for each SM.
 @gluon.jit(do_not_specialize=["most", "row_pages"])
 def pipelined_latent(
@@ -275,7 +267,7 @@ def pipelined_latent(
     key_tiles, query_tiles = _buffers(KIND, STAGES, V.keys, V), _buffers(KIND, 2, V.rows // 2, V)
     # A tile is full once each copying thread is done, then scored, and free after both groups.
     ring = (key_tiles, barriers(STAGES, 128), barriers(STAGES, 1), barriers(STAGES, 2))
-    shared = (ring, query_tiles, _tiles(KIND, 2, V.keys, V.rows // 2))
+    shared = (ring, query_tiles, shared_tiles(KIND, 2, V.keys, V.rows // 2))
     work = (items, (most if used is None else gl.load(used)) * V.blocks, positions)
     outputs = (out, lse, part_out, part_lse, first_parts)
     tensors = ((queries, rope_queries), sinks, positions, scale, outputs)

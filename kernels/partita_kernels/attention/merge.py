@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partita_kernels.attention.flash import Results, store_heads
+from partita_kernels.attention.flash import Results
+from partita_kernels.attention.tiled import INF, store_heads
 from partita_kernels.launch import (
     await_inputs,
     launch,
@@ -14,8 +15,6 @@ from partita_kernels.launch import (
     within,
 )
 from partita_kernels.operands import cdiv
-
-INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
