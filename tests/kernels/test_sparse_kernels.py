@@ -50,6 +50,10 @@ def test_keys_are_normed_rotated_and_stored(device, dtype, dim, pairs, interleav
     assert_close(*lines, 0.04 if fp8 else TOLERANCES[dtype])
 
 
+def small(*shape):
+    return torch.randint(-1, 2, shape).float()
+
+
 @pytest.mark.parametrize(("interleaved", "fp8"), [(False, False), (True, True)])
 def test_the_choice_is_exact_among_many_ties(device, dtype, monkeypatch, interleaved, fp8):
     """Small whole numbers and quarter turns, so that no sum is rounded."""
@@ -62,10 +66,6 @@ def test_the_choice_is_exact_among_many_ties(device, dtype, monkeypatch, interle
     # Split, in several rounds; split with a short last part; just long enough; and not split.
     positions = integers(1300, 260, 37, 900, 36, 0, 38)
     lookup = Lookup(integers(0, 1, 1, 0, 1, 1, 0), positions, scattered(2, 1300, 16), 16)
-
-    def small(*shape):
-        return torch.randint(-1, 2, shape).float()
-
     cache = small(1 + lookup.pages.numel(), 1, 16, 24).to(FP8 if fp8 else dtype)
     angles = random_angles(7, 4).round()
     inputs = small(7, 5, 24).to(dtype), small(7, 2, 5), angles, cache, lookup
@@ -73,6 +73,22 @@ def test_the_choice_is_exact_among_many_ties(device, dtype, monkeypatch, interle
     found = fused.choose(*inputs, top_k=37, interleaved=interleaved)
     assert torch.equal(found, reference.choose(*inputs, top_k=37, interleaved=interleaved))
     assert torch.equal(fused.slots_of(found, lookup), reference.slots_of(found, lookup))
+
+
+@pytest.mark.parametrize("programs", [5, 200], ids=["shared merge", "whole merge"])
+def test_the_choice_is_exact_when_splits_are_shorter_than_top_k(
+    device, dtype, monkeypatch, programs
+):
+    """Up to 2,048 entries, the merge holds half as many. At 2,700, all but the last split drop."""
+    monkeypatch.setattr(fused, "PROGRAMS", programs)
+    positions = integers(150, 700, 2047, 2048, 2700, 149, 0, 3, 9)
+    lookup = Lookup(integers(0, 1, 0, 1, 0, 1, 1, 1, 1), positions, scattered(2, 2700, 16), 16)
+    cache = small(1 + lookup.pages.numel(), 1, 16, 24).to(dtype)
+    inputs = small(9, 5, 24).to(dtype), small(9, 2, 5), random_angles(9, 4).round(), cache, lookup
+    found, expected = (
+        kernels.choose(*inputs, top_k=150, interleaved=False) for kernels in (fused, reference)
+    )
+    assert torch.equal(found, expected)
 
 
 def test_scores_of_nan_still_give_real_and_distinct_positions(device, dtype):

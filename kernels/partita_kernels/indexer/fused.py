@@ -40,7 +40,7 @@ class _Search(_Head):
     top_k: int
     keys: int  # scored at once
     round_keys: int  # scored between two selections; a multiple of `keys`
-    least_span: int  # of a split; a multiple of `keys`, and at least `top_k`
+    least_span: int  # of a split; a multiple of `keys`
     splits: int
     block: int  # list entries at once
     held: int  # list entries in registers
@@ -80,10 +80,11 @@ def _store_index_keys(
 def _shortlists_of(
     token: tl.tensor, length: tl.tensor, split_tokens: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """A token's first shortlist, and the keys that each of its shortlists covers."""
+    """Where a token's shortlists begin, the keys that each covers, and how many it keeps."""
     share = tl.maximum(tl.cdiv(length, S.splits * S.keys) * S.keys, S.least_span)
     first = token + tl.minimum(token, split_tokens) * (S.splits - 1)
-    return first.to(tl.int64), tl.where(token < split_tokens, share, length)
+    span = tl.where(token < split_tokens, share, length)
+    return first.to(tl.int64) * S.top_k, span, tl.minimum(span, S.top_k)
 
 
 @triton.jit
@@ -116,7 +117,7 @@ def _score(
 #
 #   queries  [T, heads, dim], weights [T, partials, heads]  contiguous
 #   scratch  [programs, 2, top_k + round_keys]              ranks, and positions
-#   listed_ranks, listed_ids  [shortlists, top_k]           a token's shortlists are adjacent
+#   listed_ranks, listed_ids  [shortlists, top_k]           a token's are adjacent, with no gaps
 #
 # Grid: (programs,), each of which loops over shortlists and reads only its own scratch.
 @triton.jit(do_not_specialize=["row_pages", "partials", "split_tokens", "shortlists"])
@@ -146,7 +147,7 @@ def _shortlist(
         is_split = work < split_tokens * S.splits
         token = tl.where(is_split, work % split_tokens, work - split_tokens * (S.splits - 1))
         split, length = tl.where(is_split, work // split_tokens, 0), tl.load(positions + token) + 1
-        first, span = _shortlists_of(token, length, split_tokens, S)
+        first, span, size = _shortlists_of(token, length, split_tokens, S)
         begin, end = split * span, tl.minimum((split + 1) * span, length)
         if (length > S.top_k) & (begin < end):
             own, heads = token.to(tl.int64), tl.arange(0, S.head_block)
@@ -158,8 +159,8 @@ def _shortlist(
                 weight += tl.load(weights + at, heads < S.heads, 0.0)
             asking = query.to(queries.dtype.element_ty), weight
             cached = cache, page_table + tl.load(rows + token).to(tl.int64) * row_pages
-            best_ranks = listed_ranks + (first + split) * S.top_k
-            best_ids = listed_ids + (first + split) * S.top_k
+            best_ranks = listed_ranks + (first + split * size)
+            best_ids = listed_ids + (first + split * size)
             for start in range(begin, end, S.round_keys):
                 held = tl.where(start > begin, S.top_k, 0)  # the best so far compete again
                 for entry in range(0, held, S.block):
@@ -168,11 +169,16 @@ def _shortlist(
                     tl.store(ranks + places, tl.load(best_ranks + places, kept), kept)
                     tl.store(ids + places, tl.load(best_ids + places, kept), kept)
                 stop = tl.minimum(start + S.round_keys, end)
-                _score(asking, cached, start, stop, ranks + held, ids + held, S)
-                tl.debug_barrier()
-                count = held + stop - start
-                keep_best(ranks, ids, count, best_ranks, best_ids, None, S.top_k, S.block, S.held)
-                tl.debug_barrier()
+                drops = end - begin > S.top_k  # otherwise the scores are the shortlist
+                scored = tl.where(drops, ranks, best_ranks), tl.where(drops, ids, best_ids)
+                _score(asking, cached, start, stop, scored[0] + held, scored[1] + held, S)
+                if drops:
+                    tl.debug_barrier()
+                    count = held + stop - start
+                    keep_best(
+                        ranks, ids, count, best_ranks, best_ids, None, S.top_k, S.block, S.held
+                    )
+                    tl.debug_barrier()
 
 
 # chosen[t] = the best top_k of the token's shortlists, or all of its positions.
@@ -195,14 +201,17 @@ def _merge_shortlists(
     length = tl.load(positions + token) + 1
     chosen += token.to(tl.int64) * S.top_k
     if length > S.top_k:
-        first, span = _shortlists_of(token, length, split_tokens, S)
-        count = length // span * S.top_k + tl.minimum(length % span, S.top_k)
-        ranks, ids = listed_ranks + first * S.top_k, listed_ids + first * S.top_k
+        first, span, size = _shortlists_of(token, length, split_tokens, S)
+        count = length // span * size + tl.minimum(length % span, S.top_k)
+        ranks, ids = listed_ranks + first, listed_ids + first
         if SHARE == 0:
             keep_best(ranks, ids, count, None, chosen, None, S.top_k, BLOCK, HELD)
         elif tl.program_id(1) * SHARE < count:
             share = tl.program_id(1) * SHARE, (tl.program_id(1) + 1) * SHARE
-            keep_best(ranks, ids, count, None, chosen, share, S.top_k, BLOCK, HELD)
+            if count <= HELD // 2:  # the search for the threshold compares all that is held
+                keep_best(ranks, ids, count, None, chosen, share, S.top_k, BLOCK, HELD // 2)
+            else:
+                keep_best(ranks, ids, count, None, chosen, share, S.top_k, BLOCK, HELD)
     elif tl.program_id(1) == 0:
         for entry in range(0, S.top_k, BLOCK):
             places = entry + tl.arange(0, BLOCK)
@@ -277,6 +286,8 @@ def choose(
     round_keys = cdiv((ROOM - 1) * top_k, keys) * keys
     block = min(2048, next_power_of_2(top_k + round_keys))
     alone = programs <= current_gpu().sms  # each program has an SM to itself
+    # Short splits drop no keys, which leaves more to merge. Only few rows get threads for that.
+    least_span = keys if few_rows(tokens) else cdiv(2 * top_k, keys) * keys
     search = _Search(
         dim=dim,
         width=padded_width(dim),
@@ -288,7 +299,7 @@ def choose(
         top_k=top_k,
         keys=keys,
         round_keys=round_keys,
-        least_span=cdiv(2 * top_k, keys) * keys,
+        least_span=least_span,
         splits=SPLITS,
         block=block,
         held=block * (4 if alone else 1),
