@@ -13,7 +13,7 @@ from tests.parallel.threads import on_every_rank
 from tests.quant.conftest import exact_activations  # noqa: F401 (a fixture)
 from tests.quant.gptq import by_auto_round
 from tests.quant.libraries import by_compressed_tensors, gpt_oss_in_mxfp4
-from tests.quant.support import PROMPT, edited, expected_logprobs, logprobs, start
+from tests.quant.support import PROMPT, edited, expected_logprobs, logprobs, pooled, start
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import random_prompts, reference_model
 
@@ -24,7 +24,14 @@ exactly = pytest.mark.usefixtures("exact_activations")
 
 
 def sharded_logprobs(path, mode, *overrides, prompt=PROMPT):
-    work = functools.partial(logprobs, prompt=prompt)
+    return on_two_ranks(functools.partial(logprobs, prompt=prompt), path, mode, *overrides)
+
+
+def pooled_logprobs(engine):
+    return pooled(logprobs, engine)
+
+
+def on_two_ranks(work, path, mode, *overrides):
     first, second = on_every_rank(work, path, "tp=2", f"parallel={mode}", *overrides)
     assert torch.equal(first, second)
     return first
@@ -123,19 +130,18 @@ def test_gpt_oss_experts_in_mxfp4(checkpoints, tmp_path, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_f27_static_scales_and_zero_points(published, mode):
     quantized, _ = published("int8_asymmetric")
-    gaps = (sharded_logprobs(quantized, mode) - logprobs(start(quantized))).abs()
-    # A last-bit difference can move an input's code, and with it the later tokens.
-    assert gaps.quantile(0.25) < 1e-4
+    gaps = on_two_ranks(pooled_logprobs, quantized, mode) - pooled_logprobs(start(quantized))
+    assert gaps.abs().quantile(0.25) < 1e-4
 
 
 @pytest.mark.parametrize("dispatcher", ["all_to_all", "low_latency"])
 @pytest.mark.parametrize("scheme", ["int8", "fp8_channel", "fp8_block"])
 def test_tokens_travel_in_eight_bits_unchanged(published, scheme, dispatcher):
     found, expected = (
-        sharded_logprobs(published(scheme)[0], "expert", f"parallel.dispatcher={name}")
+        on_two_ranks(pooled_logprobs, published(scheme)[0], "expert", f"parallel.dispatcher={name}")
         for name in (dispatcher, "standard")
     )
-    assert (found - expected).abs().quantile(0.25) < 1e-4  # as above
+    assert (found - expected).abs().quantile(0.25) < 1e-4
 
 
 def rounded(matrix, format):

@@ -1,5 +1,6 @@
 """Editing checkpoints, and looking into a loaded model."""
 
+import inspect
 import json
 import shutil
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ from tests.support.engine import (
     reference_model,
 )
 
-PROMPT = random_prompts(60, seed=7)[0]
+PROMPTS = random_prompts(*[60] * 5, seed=7)
+PROMPT = PROMPTS[0]
 
 
 @contextmanager
@@ -40,6 +42,15 @@ def logprobs(engine, prompt=PROMPT):
     entries = [entry for output in result.outputs for entry in output.prompt_logprobs or ()]
     assert len(entries) == len(prompt) - 1
     return torch.tensor([entry.logprob for entry in entries])
+
+
+def pooled(score, *arguments):
+    """`score` of several prompts, for a statistic over code that rounds values as it runs.
+
+    A last-bit difference, as between two CPUs, can move a code by a whole step, and with it all
+    later tokens of that prompt.
+    """
+    return torch.cat([score(*arguments, prompt=prompt) for prompt in PROMPTS])
 
 
 def loaded_tensors(holder, seen=None):
@@ -67,6 +78,14 @@ def expected_logprobs(model, prompt=PROMPT):
     return reference_logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]]
 
 
+@torch.no_grad()
+def logprobs_with_cache(model, make_cache, prompt):
+    renamed = "cache" in inspect.signature(model.forward).parameters  # after transformers 5.17
+    cache = {"cache" if renamed else "past_key_values": make_cache(config=model.config)}
+    logits = model(torch.tensor([prompt]), **cache).logits[0]
+    return logits.log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+
+
 def assert_runs_as(engine, folder):
     """Logprobs are those of transformers on the unquantised checkpoint in `folder`."""
     expected = expected_logprobs(reference_model(folder))
@@ -80,15 +99,12 @@ def start(path, *overrides):
 def assert_fp8_cache_rounds(path, rounding_cache, plane):
     """As transformers does with `rounding_cache`, whole and in chunks. `plane` must be FP8."""
     model, engine = reference_model(path), start(path, "cache.dtype=fp8")
-    with torch.no_grad():
-        cache = rounding_cache(config=model.config)
-        rows = model(torch.tensor([PROMPT]), cache=cache).logits[0].log_softmax(-1)
-    expected = rows[range(len(PROMPT) - 1), PROMPT[1:]]
-    assert (expected - expected_logprobs(model)).abs().median() > 3e-3
+    expected = pooled(logprobs_with_cache, model, rounding_cache)
+    assert (expected - pooled(expected_logprobs, model)).abs().median() > 3e-3
     assert engine.runner.pool.planes[plane][0].dtype == torch.float8_e4m3fn
     for tokens in (512, 7):
         engine.restart(replace(engine.plan.scheduler, max_batch_tokens=tokens, max_running=1))
-        assert (logprobs(engine) - expected).abs().median() < 1e-4
+        assert (pooled(logprobs, engine) - expected).abs().median() < 1e-4
 
 
 def assert_indexer_takes_its_own_format(path, plane, modules):

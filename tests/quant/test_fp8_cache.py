@@ -1,6 +1,7 @@
 """cache.dtype=fp8 rounds keys and values once, as they are stored, with a checkpoint's scales."""
 
 import copy
+import functools
 import json
 
 import pytest
@@ -13,7 +14,15 @@ from framework.errors import CheckpointError, ConfigError
 from framework.weights.update import from_tensors, stand_ins
 from partita import LLM, PartitaError
 from tests.parallel.threads import on_every_rank
-from tests.quant.support import PROMPT, edited, expected_logprobs, logprobs, start
+from tests.quant.support import (
+    PROMPT,
+    edited,
+    expected_logprobs,
+    logprobs,
+    logprobs_with_cache,
+    pooled,
+    start,
+)
 from tests.support.checkpoints import FAMILIES
 from tests.support.engine import plan_for, reference_model
 from tests.support.tensors import assert_errs_no_more
@@ -43,12 +52,9 @@ class RoundingCache(DynamicCache):
         return super().update_compressed_states(rounded(keys), *arguments, **options)
 
 
-@torch.no_grad()
 def with_rounded_cache(path, scales=None):
-    model = reference_model(path)
-    cache = RoundingCache(model.config, scales or {})
-    logits = model(torch.tensor([PROMPT]), past_key_values=cache).logits[0]
-    return logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
+    cache = functools.partial(RoundingCache, scales=scales or {})
+    return pooled(logprobs_with_cache, reference_model(path), cache)
 
 
 def calibrated(path, folder, names=BARE, fixed=None):
@@ -74,11 +80,10 @@ def test_it_matches_transformers_with_a_rounding_cache(checkpoints, family):
     engine, usual = start(path, "cache.dtype=fp8"), start(path, "dtype=bfloat16")
     assert 2 * engine.runner.pool.slab.nbytes == usual.runner.pool.slab.nbytes
     expected = with_rounded_cache(path)
-    assert (expected - expected_logprobs(reference_model(path))).abs().median() > 3e-3
+    assert (expected - pooled(expected_logprobs, reference_model(path))).abs().median() > 3e-3
     for tokens in (512, 7, 1):
         engine.restart(replace(engine.plan.scheduler, max_batch_tokens=tokens, max_running=1))
-        # A last-bit difference can move a stored value by a whole step.
-        assert (logprobs(engine) - expected).abs().median() < 1e-4
+        assert (pooled(logprobs, engine) - expected).abs().median() < 1e-4
 
 
 def test_values_beyond_the_range_saturate(checkpoints, tmp_path):
@@ -86,7 +91,7 @@ def test_values_beyond_the_range_saturate(checkpoints, tmp_path):
         tensors[f"{ATTENTION}.v_proj.weight"] *= 400
         tensors[f"{ATTENTION}.o_proj.weight"] /= 400
     engine = start(tmp_path, "cache.dtype=fp8")
-    assert (logprobs(engine) - with_rounded_cache(tmp_path)).abs().median() < 1e-4
+    assert (pooled(logprobs, engine) - with_rounded_cache(tmp_path)).abs().median() < 1e-4
     assert (engine.runner.pool.planes["model.layers.0.self_attn"][1].float() == 448).any()
 
 
@@ -108,8 +113,8 @@ def test_values_beyond_the_range_saturate(checkpoints, tmp_path):
 def test_a_checkpoints_scales_are_used(checkpoints, tmp_path, family, names, fixed):
     path = checkpoints(family)
     expected = calibrated(path, tmp_path, names, fixed)
-    assert gap(logprobs(start(tmp_path, FP8)), expected) < 1e-4
-    assert gap(logprobs(start(path, FP8)), expected) > 1e-3
+    assert gap(pooled(logprobs, start(tmp_path, FP8)), expected) < 1e-4
+    assert gap(pooled(logprobs, start(path, FP8)), expected) > 1e-3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -135,9 +140,9 @@ def test_scales_save_what_would_clip_on_two_ranks(checkpoints, tmp_path):
             tensors[f"{ATTENTION}.{louder}_proj.weight"] *= 1024
             tensors[f"{ATTENTION}.{quieter}_proj.weight"] /= 1024
     expected = calibrated(loud, scaled)
-    for found in on_every_rank(logprobs, scaled, FP8, "tp=2"):
+    for found in on_every_rank(functools.partial(pooled, logprobs), scaled, FP8, "tp=2"):
         assert gap(found, expected) < 1e-4
-    assert gap(logprobs(start(loud, FP8)), expected) > 0.05
+    assert gap(pooled(logprobs, start(loud, FP8)), expected) > 0.05
     assert torch.equal(logprobs(start(scaled)), logprobs(start(loud)))
 
 

@@ -15,6 +15,7 @@ from tests.quant.support import (
     expected_logprobs,
     loaded_tensors,
     logprobs,
+    pooled,
     start,
 )
 from tests.support.engine import reference_model
@@ -161,11 +162,10 @@ def test_static_scales_are_applied_as_the_library_applies_them(published, scheme
         model.get_submodule(name).register_forward_pre_hook(
             functools.partial(quantize_input, theirs)
         )
-    expected = expected_logprobs(model)
+    expected = pooled(expected_logprobs, model)
     static, dynamic = (start(pair.quantized, *more) for more in ((), ("quant.scheme=dynamic",)))
-    # A last-bit difference can move a code, and with it the later tokens.
-    assert (logprobs(static) - expected).abs().quantile(0.25) < 1e-4
-    assert (logprobs(dynamic) - expected).abs().quantile(0.25) > 1e-2
+    assert (pooled(logprobs, static) - expected).abs().quantile(0.25) < 1e-4
+    assert (pooled(logprobs, dynamic) - expected).abs().quantile(0.25) > 1e-2
 
 
 def test_a_static_checkpoint_needs_every_input_scale(published, tmp_path):
