@@ -104,7 +104,10 @@ def assert_fp8_cache_rounds(path, rounding_cache, plane):
     assert engine.runner.pool.planes[plane][0].dtype == torch.float8_e4m3fn
     for tokens in (512, 7):
         engine.restart(replace(engine.plan.scheduler, max_batch_tokens=tokens, max_running=1))
-        assert (pooled(logprobs, engine) - expected).abs().median() < 1e-4
+        gaps = (pooled(logprobs, engine) - expected).abs()
+        assert gaps.median() < 1e-4
+        # Wrong index keys change the choice of a few tokens only, but in every prompt.
+        assert gaps.view(len(PROMPTS), -1).amax(1).median() < 1e-2
 
 
 def assert_indexer_takes_its_own_format(path, plane, modules):
