@@ -17,9 +17,10 @@ BASIC = ["hydra/launcher=basic"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 LOCAL = ["hydra/launcher=submitit_local"]
 SLURM = ["hydra/launcher=submitit_slurm"]
+# Reads the script before it answers, as Slurm does: submitit then moves the file.
 SBATCH = """#!/bin/bash
-cat "$1" >> submitted
-SLURM_JOB_ID=$$ SLURM_NTASKS=1 SLURM_PROCID=0 bash "$1" >/dev/null 2>&1 &
+script=$(tee -a submitted < "$1")
+SLURM_JOB_ID=$$ SLURM_NTASKS=1 SLURM_PROCID=0 bash -c "$script" >/dev/null 2>&1 &
 echo "Submitted batch job $$"
 """
 SRUN = '#!/bin/bash\nshift 5\nexec "$@"\n'
