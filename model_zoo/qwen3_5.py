@@ -39,7 +39,7 @@ def describe_next(config: ModelConfig) -> Architecture:
 
 def hybrid(config: ModelConfig, feed_forward: FeedForward, packed: bool = False) -> Architecture:
     config = config.with_defaults(partial_rotary_factor=0.25, norm_topk_prob=True)
-    config.ignore("mlp_only_layers")
+    config.ignore("mlp_only_layers", "mtp_use_dedicated_embeddings")
     blocks = []
     for layer, recurrent in enumerate(recurrent_layers(config)):
         prefix = f"model.layers.{layer}"

@@ -35,6 +35,27 @@ def test_an_unknown_kind_of_layer_is_not_taken_for_full_attention(checkpoints, f
 
 
 @pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        ("deepseek_v32", "deepseek_sparse_attention"),
+        ("glm_moe_dsa", "deepseek_sparse_attention"),
+        ("glm5_next", "deepseek_sparse_attention"),
+        ("hy_v4", "deepseek_sparse_attention"),
+        ("qwen4_exp", "qwen_sparse_attention"),
+        ("minimax_m3_vl", "minimax_m3_sparse"),
+    ],
+)
+def test_a_sparse_layer_may_have_its_name_of_transformers_5_17(
+    checkpoints, tmp_path, family, older
+):
+    config = (checkpoints(family) / "config.json").read_text()
+    assert '"indexed_attention"' in config
+    with edited(checkpoints(family), tmp_path):
+        (tmp_path / "config.json").write_text(config.replace("indexed_attention", older))
+    assert torch.equal(logprobs(start(tmp_path)), logprobs(start(checkpoints(family))))
+
+
+@pytest.mark.parametrize(
     ("override", "cause"),
     [
         ("is_causal=false", "is_causal=False"),
@@ -82,6 +103,8 @@ def test_only_unknown_keys_are_named(checkpoints):
     for preset in Library().options("model"):
         plan = check(compose([f"model={preset}", "hardware=b200", "pp=16", "tp=1"])).plan
         assert not any("config.json" in note for note in plan.notes), preset
+    no_draft = "model.config_overrides={mtp_num_hidden_layers:0,mtp_use_dedicated_embeddings:true}"
+    assert plan_for(checkpoints("qwen3_5_text"), no_draft).notes == ()
     (note,) = plan_for(checkpoints("llama"), "model.config_overrides.clip_qkv=8").notes
     assert "config.json sets clip_qkv" in note
 
