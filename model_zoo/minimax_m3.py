@@ -32,7 +32,7 @@ INDEX_KEYS = {
     "index_local_blocks": "sparse_local_block",
 }
 IS_INDEXED = {"indexed_attention": True, "full_attention": False}
-IS_INDEXED |= {"minimax_m3_sparse": True}  # as transformers 5.17 saves it
+IS_INDEXED |= {"minimax_m3_sparse": True}  # as transformers saved it before 5.26
 FLAGS = {0: False, 1: True}
 UNUSED = (
     r"(model\.)?(vision_tower|multi_modal_projector|patch_merge_mlp)\..*",

@@ -45,9 +45,7 @@ def test_an_unknown_kind_of_layer_is_not_taken_for_full_attention(checkpoints, f
         ("minimax_m3_vl", "minimax_m3_sparse"),
     ],
 )
-def test_a_sparse_layer_may_have_its_name_of_transformers_5_17(
-    checkpoints, tmp_path, family, older
-):
+def test_a_sparse_layer_may_have_its_older_name(checkpoints, tmp_path, family, older):
     config = (checkpoints(family) / "config.json").read_text()
     assert '"indexed_attention"' in config
     with edited(checkpoints(family), tmp_path):
