@@ -282,7 +282,9 @@ def test_refusals(override, cause):
 
 def test_no_step_reads_the_device_or_is_left_out_of_graphs():
     plan = planned(f"model=deepseek_v4_flash {SMALL} hardware=h100 model.weights=random").plan
-    assert {"_attend_compressed", "_shortlist", "_packed_experts"} < launched_in_graphs(plan)
+    names = launched_in_graphs(plan)
+    assert {"_attend_compressed", "_shortlist"} < names
+    assert names & {"_packed_pipeline", "_packed_experts"}  # the first on a real Hopper GPU
 
 
 OWN_KERNELS = {

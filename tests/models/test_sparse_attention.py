@@ -142,7 +142,8 @@ def test_no_step_reads_the_device_or_is_left_out_of_graphs(deterministic):
     overrides = f"model=glm5_3 model.config_overrides={small} deterministic={deterministic}"
     plan = planned(f"{overrides} hardware=h100 model.weights=random").plan
     names = launched_in_graphs(plan)
-    assert {"_shortlist", "_merge_shortlists", "_chosen_slots", "tiled_flash"} < names
+    assert {"_shortlist", "_merge_shortlists", "_chosen_slots"} < names
+    assert names & {"pipelined_latent", "tiled_flash"}  # the first on a real Hopper GPU
     assert ("_merge" in names) == (deterministic == "false")
 
 

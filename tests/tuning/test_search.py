@@ -246,7 +246,8 @@ def pretend(monkeypatch):
 
 
 def test_the_task_keeps_to_its_budget_and_resumes(tmp_path, pretend, capsys):
-    options = ("quant=fp8_block", "task.tokens=[32]", f"output={tmp_path}/gains.json")
+    # All four GEMMs use tiles here, on a real Hopper GPU too.
+    options = ("quant=w8a8_int8", "task.tokens=[128]", f"output={tmp_path}/gains.json")
     run_task(tmp_path, *options, "task.seconds=0.001")
     assert "4 searches are unfinished" in capsys.readouterr().out and not pretend.timed
     run_task(tmp_path, *options)
