@@ -1,10 +1,15 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
 
 import pytest
 
 from framework.config.library import BUILT_IN
 from tests.support.command import no_keys_from_the_shell, partita, write  # noqa: F401
+from tests.support.server import ROOT
 from tests.sweep import scripted_bench
 
 
@@ -27,3 +32,23 @@ def sweep(partita, write, tmp_path):  # noqa: F811
         return run
 
     return sweep
+
+
+@pytest.fixture
+def running_sweep(sweep, tmp_path):
+    """Starts the command of `sweep`, and kills it when the block ends."""
+
+    @contextmanager
+    def running_sweep(*arguments, stderr=None):
+        with subprocess.Popen(
+            [sys.executable, ROOT / "run.py", *scripted_bench.SWEEP, *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(tmp_path)},
+            stderr=stderr,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    return running_sweep

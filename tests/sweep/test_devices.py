@@ -1,21 +1,16 @@
 """Trials side by side, on a stand-in list of GPUs."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from framework.measure import machine
 from framework.sweep.devices import Machine, Need, reserve
-from tests.support.server import ROOT, wait_for
+from tests.support.server import PATIENCE, wait_for
 from tests.sweep import stand_in_nvml
-from tests.sweep.scripted_bench import SWEEP
 
 H100 = "NVIDIA H100 80GB HBM3"
-PATIENCE = 300  # seconds
 
 
 @pytest.fixture
@@ -82,27 +77,22 @@ def test_trials_run_side_by_side_and_never_two_on_one_gpu(sweep, gpus, tmp_path,
     assert all(len(devices) == int(dp) and set(devices) <= set("bcd") for dp, *devices in used)
 
 
-def test_a_sweep_waits_for_a_gpu_that_another_program_took_and_then_ends(sweep, gpus, tmp_path):
+def test_a_sweep_waits_for_a_gpu_that_another_program_took_and_then_ends(
+    running_sweep, gpus, tmp_path
+):
     gpus(a=0)
     log, used = tmp_path / "log", tmp_path / "used"
     with (
         log.open("w") as stderr,
-        subprocess.Popen(
-            [sys.executable, ROOT / "run.py", *SWEEP, "device=cuda", "cache_dir=cache", "seed=50"],
-            env=os.environ | {"PYTHONPATH": str(tmp_path)},
-            stderr=stderr,
-        ) as process,
+        running_sweep("device=cuda", "cache_dir=cache", "seed=50", stderr=stderr) as process,
     ):
-        try:
-            wait_for(lambda: used.exists() and used.read_text(), PATIENCE)
-            gpus(a=30)
-            used.write_text("\n\n")  # lets the first run end
-            wait_for(lambda: "waits for GPUs that are in use" in log.read_text(), PATIENCE)
-            assert (tmp_path / "calls").read_text().split() == ["50"]
-            gpus(a=0)
-            assert process.wait(PATIENCE) == 0, log.read_text()
-        finally:
-            process.kill()
+        wait_for(lambda: used.exists() and used.read_text())
+        gpus(a=30)
+        used.write_text("\n\n")  # lets the first run end
+        wait_for(lambda: "waits for GPUs that are in use" in log.read_text())
+        assert (tmp_path / "calls").read_text().split() == ["50"]
+        gpus(a=0)
+        assert process.wait(PATIENCE) == 0, log.read_text()
     assert (tmp_path / "calls").read_text().split() == ["50", "50"]
     assert list(tmp_path.glob("multirun/*/best.yaml"))
 

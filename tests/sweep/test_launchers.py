@@ -2,14 +2,12 @@
 
 import json
 import os
-import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support.server import ROOT, is_running, wait_for
+from tests.support.server import is_running, wait_for
 from tests.sweep.scripted_bench import FAULTY, STUCK, SWEEP, WORKER_KILLED
 
 PATIENCE = 300  # seconds
@@ -32,22 +30,14 @@ def outcomes(run):
 
 @pytest.mark.parametrize("launcher", [BASIC, JOBLIB, LOCAL], ids=lambda words: words[0])
 def test_every_launcher_gives_the_same_sweep_and_resumes_after_a_kill(
-    sweep, write, tmp_path, launcher
+    sweep, running_sweep, write, tmp_path, launcher
 ):
     arguments = ["seed=50,-1,90", "server.api_key=s3cret", *launcher]
     hold, stuck = write("hold-90", ""), tmp_path / "stuck"
-    with subprocess.Popen(
-        [sys.executable, ROOT / "run.py", *SWEEP, *arguments],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-    ) as process:
-        try:
-            wait_for(
-                lambda: process.poll() is not None or (stuck.exists() and stuck.read_text()),
-                PATIENCE,
-            )
-        finally:
-            process.kill()
+    with running_sweep(*arguments) as process:
+        wait_for(
+            lambda: process.poll() is not None or (stuck.exists() and stuck.read_text()), PATIENCE
+        )
     with suppress(psutil.NoSuchProcess):
         trial = psutil.Process(int(stuck.read_text()))
         wait_for(lambda: not is_running(trial), PATIENCE)
