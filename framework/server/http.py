@@ -31,7 +31,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._clear_deadline()
         super().connection_lost(error)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # bytes; uvicorn 0.59 also declares memoryview
         most = self.limits.header_bytes or HEADER_BYTES
         while data and not self._refused and not self.transport.is_closing():
             room = most - self._framing_bytes
