@@ -1,9 +1,14 @@
-"""uvicorn's HTTP protocol, with bounds on what a client may send before any route runs."""
+"""uvicorn's HTTP protocol, with bounds on what a client may send before any route runs.
+
+httptools skips the body of a request that offers an upgrade, as Java's HttpClient does by default.
+Such a request is parsed a second time, without the offer.
+"""
 
 import asyncio
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from framework.config.server import HEADER_BYTES, READ_SECONDS, Limits
@@ -14,12 +19,29 @@ from framework.server.wire import encode, error_body
 _LINGER_SECONDS = 5  # closing on unread bytes would reset the connection, and lose the reply
 
 
+class _Parser(httptools.HttpRequestParser):
+    replay = b""  # the head of a request without its offer, then all that came after it
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own parser
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self.replay:  # CONNECT
+                raise
+            self.replay += data[upgrade.args[0] :]
+
+
 class BoundedProtocol(HttpToolsProtocol):
     limits = Limits()
     logs_errors = True
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self.parser: _Parser = _Parser(self)
         self._framing_bytes = 0  # since the last byte of a body: headers, and trailers too
         self._in_head = self._refused = False
         self._deadline: asyncio.TimerHandle | None = None
@@ -38,6 +60,8 @@ class BoundedProtocol(HttpToolsProtocol):
             piece, data = data[:room], data[room:]
             self._framing_bytes += len(piece)
             super().data_received(piece)
+            if self.parser is not None and self.parser.replay:
+                data, self.parser = self.parser.replay + data, _Parser(self)
             if self._framing_bytes >= most:
                 limit = f"{most} bytes (server.limits.header_bytes)"
                 self._refuse(CallError(f"the headers are larger than {limit}", 431))
@@ -50,11 +74,18 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head, self._framing_bytes = False, 0
         self._clear_deadline()
-        super().on_headers_complete()
+        if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
+            self.parser.replay = self._head_without_upgrade()
+        else:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.replay:
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -74,6 +105,12 @@ class BoundedProtocol(HttpToolsProtocol):
     @property
     def _read_seconds(self) -> float:
         return self.limits.read_seconds or READ_SECONDS
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+        fields = (b"%s:%s" % field for field in self.headers if field[0] != b"upgrade")
+        return b"\r\n".join([start, *fields, b"", b""])
 
     def _time_out(self) -> None:
         if self._in_head:
