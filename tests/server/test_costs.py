@@ -3,7 +3,6 @@
 These check outcomes. benchmarks/bystander.py times a stream beside the same inputs.
 """
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +11,7 @@ from benchmarks import bystander
 from framework.config.server import Limits
 from tests.server.routes import COMPLETIONS, GENERATE, ask, body_for, every_route, name_on
 from tests.support.scripted_server import ScriptedServer
-from tests.support.server import PATIENCE, assert_refused
+from tests.support.server import assert_refused
 
 WHOLE = bystander.completion()
 
@@ -22,13 +21,6 @@ def impatient(tmp_path_factory):
     limits = Limits(read_seconds=0.2, logit_bias=100, expanded_bytes=100_000, json_items=240)
     with ScriptedServer(tmp_path_factory.mktemp("model"), limits=limits) as server:
         yield server
-
-
-def raw_reply(server, data):
-    """All that the server sends before it hangs up."""
-    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
-        connection.sendall(data)
-        return connection.makefile("rb").read()
 
 
 def test_many_schemas_at_once_are_all_answered(tiny):
@@ -63,7 +55,7 @@ def test_a_slow_grammar_fails_alone(smol):
 )
 def test_a_huge_request_is_refused_by_name(tiny, case, cause):
     make, (status,) = bystander.CASES[case]
-    reply = raw_reply(tiny, make()[0])
+    reply = tiny.raw_reply(make()[0])
     assert reply.startswith(b"HTTP/1.1 %d" % status) and cause in reply, reply[:500]
 
 
@@ -75,14 +67,12 @@ def test_huge_headers_are_refused_before_the_key_is_checked(guarded):
 
 @pytest.mark.parametrize("sent", [WHOLE[:1], WHOLE[:30], WHOLE[:-5]])
 def test_a_half_sent_request_times_out(impatient, sent):
-    reply = raw_reply(impatient, sent)
+    reply = impatient.raw_reply(sent)
     assert reply.startswith(b"HTTP/1.1 408") and b"server.limits.read_seconds" in reply
 
 
 def test_a_half_sent_request_after_a_whole_one_times_out(impatient):
-    with socket.create_connection(("127.0.0.1", impatient.port), PATIENCE) as connection:
-        connection.sendall(b"GET /live HTTP/1.1\r\nhost: localhost\r\n\r\n" + WHOLE[:30])
-        replies = connection.makefile("rb").read()
+    replies = impatient.raw_reply(b"GET /live HTTP/1.1\r\nhost: localhost\r\n\r\n" + WHOLE[:30])
     assert replies.startswith(b"HTTP/1.1 200") and b"HTTP/1.1 408" in replies
 
 

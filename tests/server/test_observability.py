@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -13,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from framework.config.server import ServerConfig
 from framework.errors import ConfigError
 from tests.support.manual import PAGES
-from tests.support.server import PATIENCE, PROMISED_SECONDS, Server, wait_for
+from tests.support.server import PROMISED_SECONDS, Server, wait_for
 
 KEY, PRIVATE = "key-of-the-test", "a private prompt"
 TURNS = [{"role": "user", "content": PRIVATE}]
@@ -204,10 +203,7 @@ def test_half_sent_requests_do_not_hold_up_a_drain(server):
         f"POST /generate HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
         "expect: 100-continue\r\ncontent-length: 9\r\n\r\n"
     )
-    with (
-        socket.create_connection(("127.0.0.1", server.port)) as in_head,
-        socket.create_connection(("127.0.0.1", server.port), PATIENCE) as in_body,
-    ):
+    with server.connect() as in_head, server.connect() as in_body:
         in_head.sendall(head[:20].encode())
         in_body.sendall(head.encode())
         assert in_body.recv(100).startswith(b"HTTP/1.1 100")  # the route now waits for the body

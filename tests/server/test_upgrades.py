@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 
 import pytest
@@ -15,10 +14,6 @@ BODY = b'{"prompt": "Hi"}'
 SIZED = HEAD + b"content-length: %d\r\n\r\n%s" % (len(BODY), BODY)
 CHUNKED = HEAD + b"transfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(BODY), BODY)
 LAST = b"GET /live HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), PATIENCE)
 
 
 def tokens_reply(server):
@@ -39,15 +34,13 @@ def test_a_body_larger_than_the_limit_on_headers_is_read_whole(tiny):
 
 @pytest.mark.parametrize("sent", [SIZED, CHUNKED], ids=["sized", "chunked"])
 def test_pipelined_offers_are_all_answered(tiny, sent):
-    with connect(tiny) as connection:
-        connection.sendall(sent * 600 + LAST)
-        replies = connection.makefile("rb").read()
+    replies = tiny.raw_reply(sent * 600 + LAST)
     assert replies.count(b"HTTP/1.1 200") == 601 and replies.count(tokens_reply(tiny)) == 600
 
 
 def test_a_body_may_come_after_its_head(tiny):
     fields = b"connection: close\r\nexpect: 100-continue\r\ncontent-length: %d\r\n\r\n" % len(BODY)
-    with connect(tiny) as connection:
+    with tiny.connect() as connection:
         connection.sendall(HEAD + fields)
         assert connection.recv(100).startswith(b"HTTP/1.1 100")
         connection.sendall(BODY)
@@ -55,16 +48,13 @@ def test_a_body_may_come_after_its_head(tiny):
 
 
 def test_a_body_is_never_taken_for_the_next_request(tiny):
-    with connect(tiny) as connection:
-        connection.sendall(
-            HEAD + b"content-length: %d\r\n\r\n%s" % (len(LAST), LAST) + SIZED + LAST
-        )
-        replies = connection.makefile("rb").read()
+    request_as_body = HEAD + b"content-length: %d\r\n\r\n%s" % (len(LAST), LAST)
+    replies = tiny.raw_reply(request_as_body + SIZED + LAST)
     assert replies.startswith(b"HTTP/1.1 400") and replies.count(b"HTTP/1.1 200") == 2
 
 
 def test_connect_is_refused(tiny):
-    with connect(tiny) as connection:
+    with tiny.connect() as connection:
         connection.sendall(HEAD.replace(b"POST", b"CONNECT") + b"\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 405")
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -163,6 +164,15 @@ class Server:
 
         url = f"http://127.0.0.1:{self.port}"
         return anthropic.Anthropic(base_url=url, api_key=self.key or "none", max_retries=0)
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+
+    def raw_reply(self, data):
+        """All that the server sends before it hangs up."""
+        with self.connect() as connection:
+            connection.sendall(data)
+            return connection.makefile("rb").read()
 
     def send(self, path, body=None, *, method="POST", headers=(), key=..., port=None):
         key = self.key if key is ... else key
